@@ -1,0 +1,261 @@
+"""The NVIDIA instructions of the Machine level. Each is one PTX instruction, with PTX's meaning.
+
+The generator prints them and the simulator runs them, beside the core's per-thread statements. At this level
+every buffer in a `Load`, `Store` or `Address` has one axis, and swizzles are spelt out in the index. A
+register operand is the address of consecutive 32-bit words in a local buffer. Element types are those of
+the operands' buffers. `Commit` and `Wait` stand for the group instructions of `cp.async` ("load"), bulk
+stores ("store", waiting for the reads) and `wgmma` ("mma").
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import attrs
+
+from tilecore.ir import Address, Buffer, Effect, Expr, Inert, Mode, Node, Stmt, Timing, build
+
+
+def _use(mode: Mode, place: Address | Buffer, timing: Timing = Timing.NOW) -> Effect:
+    return Effect(mode, build.whole(place if isinstance(place, Buffer) else place.buffer), timing)
+
+
+@attrs.frozen
+class CpAsync(Stmt):
+    """Start copying 4, 8 or 16 bytes from global to shared memory; zeros where `guard` is false."""
+
+    dst: Address
+    src: Address
+    nbytes: int
+    guard: Expr = build.TRUE
+
+    def effects(self) -> tuple[Effect, ...]:
+        return _use(Mode.READ, self.src, Timing.BEGINS), _use(Mode.WRITE, self.dst, Timing.BEGINS)
+
+
+@attrs.frozen
+class MatrixMove(Stmt):
+    """`ldmatrix` or `stmatrix` of `count` (1, 2 or 4) 8x8 matrices of 16-bit items. Each lane gives a `row`."""
+
+    store: bool
+    registers: Address
+    row: Address
+    count: int
+    transposed: bool = False
+
+    def effects(self) -> tuple[Effect, ...]:
+        src, dst = (self.registers, self.row) if self.store else (self.row, self.registers)
+        return _use(Mode.READ, src), _use(Mode.WRITE, dst)
+
+
+@attrs.frozen
+class PackPair(Stmt):
+    """Convert two float32 values to two neighbouring 16-bit or 8-bit floats of a local buffer, as `cast` does."""
+
+    dst: Address
+    low: Expr
+    high: Expr
+
+    def effects(self) -> tuple[Effect, ...]:
+        return (_use(Mode.WRITE, self.dst),)
+
+
+@attrs.frozen
+class AtomicAddVector(Stmt):
+    """Add `count` consecutive floats of a local buffer to global memory, each of them atomically."""
+
+    dst: Address
+    src: Address
+    count: int
+
+    def effects(self) -> tuple[Effect, ...]:
+        return _use(Mode.READ, self.src), _use(Mode.UPDATE, self.dst)
+
+
+@attrs.frozen
+class Mma(Stmt):
+    """`mma.sync` m16n8, row by column, over 32 bytes of K: `acc += a @ b`. float32 operands are read as TF32."""
+
+    acc: Address
+    a: Address
+    b: Address
+
+    def effects(self) -> tuple[Effect, ...]:
+        return (*(_use(Mode.READ, x) for x in (self.a, self.b, self.acc)), _use(Mode.WRITE, self.acc))
+
+
+@attrs.frozen
+class MatrixDescriptor(Node):
+    """A `wgmma` operand in shared memory, at `advance` bytes past the unswizzled address `start`.
+
+    `advance` is constant once loops are unrolled. `leading` and `stride` are the descriptor's two offsets,
+    in bytes; `swizzle` is 32, 64 or 128; `transposed` marks an MN-major operand.
+    """
+
+    start: Address
+    advance: Expr
+    leading: int
+    stride: int
+    swizzle: int
+    transposed: bool = False
+
+
+@attrs.frozen
+class Wgmma(Stmt):
+    """`wgmma.mma_async` m64, over 32 bytes of K: `acc = a @ b`, plus `acc` where `accumulate` holds."""
+
+    acc: Address
+    a: Address | MatrixDescriptor
+    b: MatrixDescriptor
+    n: int
+    accumulate: Expr
+
+    def effects(self) -> tuple[Effect, ...]:
+        read = (self.a if isinstance(self.a, Address) else self.a.start, self.b.start, self.acc)
+        return (*(_use(Mode.READ, x, Timing.BEGINS) for x in read), _use(Mode.WRITE, self.acc, Timing.BEGINS))
+
+
+@attrs.frozen
+class PinRegisters(Stmt):
+    """No instruction: keeps the C++ compiler from moving uses of a local buffer across this point."""
+
+    buffer: Buffer
+
+    def effects(self) -> tuple[Effect, ...]:
+        return _use(Mode.READ, self.buffer), _use(Mode.WRITE, self.buffer)
+
+
+@attrs.frozen
+class Fence(Inert):
+    """`wgmma.fence`, `fence.proxy.async` (shared or global), `fence.mbarrier_init` or a device-wide `fence`."""
+
+    kind: Literal["wgmma", "proxy", "proxy_global", "barrier_init", "device"]
+
+
+@attrs.frozen(eq=False)
+class TensorMap(Node):
+    """A tiled TMA descriptor, which the runtime encodes at each call and passes as a kernel parameter.
+
+    Axes run innermost first. `shape` and `strides` (in bytes, for every axis but the first) are host
+    expressions. `swizzle` is 0, 32, 64 or 128. Elements outside read as zero and are not written.
+    """
+
+    tensor: Buffer
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    box: tuple[int, ...]
+    swizzle: int
+
+
+@attrs.frozen
+class TmaLoad(Stmt):
+    """Start loading a box to the unswizzled address `dst`. Its bytes are counted off at `barrier`.
+
+    With `multicast`, a mask of ranks, the box and the count go to the same addresses in each of those blocks.
+    """
+
+    map: TensorMap
+    coordinates: tuple[Expr, ...]
+    dst: Address
+    barrier: Address
+    multicast: int = 0
+
+    def effects(self) -> tuple[Effect, ...]:
+        return _use(Mode.READ, self.map.tensor, Timing.BEGINS), _use(Mode.WRITE, self.dst, Timing.BEGINS)
+
+
+@attrs.frozen
+class TmaStore(Stmt):
+    """Start storing a box, in the "store" queue; with `combine`, as `cp.reduce.async.bulk.tensor`."""
+
+    map: TensorMap
+    coordinates: tuple[Expr, ...]
+    src: Address
+    combine: str | None = None
+
+    def effects(self) -> tuple[Effect, ...]:
+        mode = Mode.UPDATE if self.combine else Mode.WRITE
+        return _use(Mode.READ, self.src, Timing.BEGINS), _use(mode, self.map.tensor, Timing.BEGINS)
+
+
+@attrs.frozen
+class BarrierOp(Inert):
+    """Base of the instructions on an mbarrier, which is an element of a shared uint64 buffer."""
+
+    synchronizes = True
+
+    barrier: Address
+
+
+@attrs.frozen
+class BarrierInit(BarrierOp):
+    count: Expr
+
+
+@attrs.frozen
+class BarrierArrive(BarrierOp):
+    """Arrive, having first announced `expect` more bytes; or arrive at the barrier of the block of rank `peer`."""
+
+    expect: Expr | None = None
+    peer: Expr | None = None
+
+
+@attrs.frozen
+class BarrierExpect(BarrierOp):
+    """Announce more bytes, without arriving."""
+
+    nbytes: Expr
+
+
+@attrs.frozen
+class BarrierArriveAfterLoads(BarrierOp):
+    """`cp.async.mbarrier.arrive.noinc`: arrive once the thread's earlier `cp.async` copies have landed."""
+
+
+@attrs.frozen
+class BarrierWait(BarrierOp):
+    """Wait until the phase of this parity is complete."""
+
+    parity: Expr
+
+
+@attrs.frozen
+class NamedArrive(Inert):
+    """`bar.arrive`: count towards a numbered `Sync` without waiting."""
+
+    synchronizes = True
+
+    barrier: Expr
+    count: int
+
+
+@attrs.frozen
+class ClusterBarrier(Inert):
+    """One half of the barrier for all threads of a cluster. Clusters are consecutive blocks; x varies fastest."""
+
+    synchronizes = True
+
+    half: Literal["arrive", "wait"]
+
+
+@attrs.frozen
+class GridSync(Stmt):
+    """Wait for every thread of the grid. It makes the launch cooperative."""
+
+    collective = True
+    synchronizes = True
+
+
+@attrs.frozen
+class DependentLaunch(Stmt):
+    """`griddepcontrol`. A launch that waits may start before the one ahead of it in the stream has ended."""
+
+    action: Literal["wait", "trigger"]
+
+
+@attrs.frozen
+class SetMaxRegisters(Inert):
+    """`setmaxnreg`, by a whole warpgroup."""
+
+    count: int
+    increase: bool

@@ -1,0 +1,1 @@
+TILECORE_API = 1

@@ -1,0 +1,1 @@
+"""tilecore: a plugin-architecture compiler for tile kernels."""

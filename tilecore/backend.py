@@ -1,0 +1,102 @@
+"""The parts of a backend, and the values that pass between them.
+
+    kernel --passes--> kernel --Generator--> Source --Toolchain--> binary --Runtime--> callable
+
+Everything after the passes is kept as an `Artifact`, so a cache hit or an exported file runs no pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import attrs
+
+from tilecore.context import PassContext, Target
+from tilecore.ir import Buffer, FrozenMap, Kernel, Node, Var
+
+
+@attrs.frozen
+class TargetKind:
+    """A kind of target that a plugin adds."""
+
+    name: str
+    #: The names of the passes of its default pipeline, in any order.
+    passes: tuple[str, ...]
+    #: Checks the architecture that the user named ("" for none), and returns it in full.
+    resolve_arch: Callable[[str], str] = lambda arch: arch
+    aliases: tuple[str, ...] = ()
+    #: The DLPack device types whose arrays choose this target when none is named.
+    devices: tuple[int, ...] = ()
+    #: With no target and no arrays to go by, the usable kind of the highest nonzero priority is chosen.
+    priority: int = 0
+    is_usable: Callable[[], bool] = lambda: True
+
+
+@attrs.frozen
+class Signature(Node):
+    """How a kernel is called. The fields are as in `ir.Kernel`, but for the last two."""
+
+    name: str
+    params: tuple[Buffer | Var, ...]
+    outputs: tuple[int, ...]
+    scratch: tuple[Buffer, ...]
+    alignments: FrozenMap[Buffer, int]
+    used: tuple[Buffer, ...]  # the tensors that the traced body touches; any other may be None
+    written: tuple[Buffer, ...]
+
+
+@attrs.frozen
+class Source:
+    """A generator's result. `plan` is what its runtime needs besides the binary.
+
+    A plan is any value that `ir.serialize` takes: nodes, tuples, frozen maps, enums, numbers and strings.
+    It may name the signature's buffers and variables, and they keep their identity through the cache.
+    """
+
+    text: str
+    plan: Any = None
+
+
+@attrs.frozen
+class Binary:
+    """A toolchain's result, with any figures that it reports (such as registers) for the user to read."""
+
+    contents: bytes
+    resources: FrozenMap[str, int] = FrozenMap()
+
+
+@attrs.frozen
+class Artifact:
+    target: Target
+    signature: Signature
+    source: Source
+    binary: Binary
+
+
+class Generator(Protocol):
+    def __call__(self, kernel: Kernel, ctx: PassContext) -> Source: ...
+
+
+class Toolchain(Protocol):
+    """Builds source. A target's first is its default; the option "tilecore.toolchain" names another."""
+
+    @property
+    def name(self) -> str: ...
+
+    def identity(self) -> Mapping[str, str]:
+        """The tool's exact build, without its path. The core asks once a process, unless it raises."""
+
+    def flags(self, ctx: PassContext) -> tuple[str, ...]:
+        """The options that the tool really gets."""
+
+    def build(self, source: Source, ctx: PassContext) -> Binary: ...
+
+
+class Runtime(Protocol):
+    def __call__(self, artifact: Artifact) -> Callable[..., Any]:
+        """Load a kernel, at its first call.
+
+        The result takes the user's arguments, checks them, allocates the outputs and launches. It returns
+        None, the one output, or a list of them.
+        """

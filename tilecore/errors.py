@@ -1,0 +1,51 @@
+"""Errors, and the source locations that they point at."""
+
+from __future__ import annotations
+
+import linecache
+
+import attrs
+
+
+@attrs.frozen
+class Loc:
+    """A line of the user's program."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    def quote(self) -> str:
+        """The location, followed by the line's text where that can still be read."""
+        text = linecache.getline(self.file, self.line).strip()
+        return f"{self}\n    {text}" if text else str(self)
+
+
+class TileError(Exception):
+    """Base of every error that a user can cause."""
+
+    def __init__(self, message: str, loc: Loc | None = None) -> None:
+        super().__init__(message, loc)
+        self.message = message
+        self.loc = loc
+
+    def __str__(self) -> str:
+        return self.message if self.loc is None else f"{self.message}\n  at {self.loc.quote()}"
+
+
+class UnsupportedError(TileError):
+    """A legal program uses something that its target cannot do."""
+
+
+class ArgumentError(TileError):
+    """A call's arguments do not fit the kernel."""
+
+
+class CheckError(TileError):
+    """A checking target caught a running kernel in a mistake, such as a race."""
+
+
+class InternalError(Exception):
+    """A fault of the compiler or of a plugin, never of the kernel's author."""

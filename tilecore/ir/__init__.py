@@ -1,0 +1,52 @@
+"""The intermediate representation: frozen values, with `build` to make them and `visit` to traverse them."""
+
+from tilecore.errors import Loc
+from tilecore.ir import build, dtypes, visit
+from tilecore.ir.dtypes import DType
+from tilecore.ir.expr import Address, Buffer, Const, Expr, Load, Node, Op, Region, Scope, Var, int_of, static
+from tilecore.ir.kernel import BlockOrder, FrozenMap, Kernel, Launch, Note
+from tilecore.ir.layout import Digit, Layout, Swizzle
+from tilecore.ir.schedule import Async, Channel, Commit, Handover, Produce, Receive, Release, Wait
+from tilecore.ir.stmt import (
+    Alloc,
+    Assert,
+    Assume,
+    Atomic,
+    Body,
+    CallExtern,
+    Effect,
+    For,
+    If,
+    Inert,
+    Jump,
+    Let,
+    Level,
+    LoopKind,
+    MakeTensor,
+    Mode,
+    Move,
+    Print,
+    Shuffle,
+    Stmt,
+    Store,
+    Sync,
+    SyncWarp,
+    Threads,
+    Timing,
+    Vote,
+    While,
+    binding,
+    reads,
+    writes,
+)
+from tilecore.ir.tiles import Copy, Fill, Gemm, Parallel, Reduce, Scan, TileOp, WarpPolicy
+
+__all__ = [
+    "Address", "Alloc", "Assert", "Assume", "Async", "Atomic", "BlockOrder", "Body", "Buffer", "CallExtern",
+    "Channel", "Commit", "Const", "Copy", "DType", "Digit", "Effect", "Expr", "Fill", "For", "FrozenMap", "Gemm",
+    "Handover", "If", "Inert", "Jump", "Kernel", "Launch", "Layout", "Let", "Level", "Load", "Loc", "LoopKind",
+    "MakeTensor", "Mode", "Move", "Node", "Note", "Op", "Parallel", "Print", "Produce", "Receive", "Reduce",
+    "Region", "Release", "Scan", "Scope", "Shuffle", "Stmt", "Store", "Swizzle", "Sync", "SyncWarp", "Threads",
+    "TileOp", "Timing", "Var", "Vote", "Wait", "WarpPolicy", "While", "binding", "build", "dtypes", "int_of",
+    "reads", "static", "visit", "writes",
+]  # fmt: skip

@@ -1,0 +1,129 @@
+"""Whole programs: a kernel is a signature and a sequence of launches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Generic, Literal, TypeVar
+
+import attrs
+
+from tilecore.errors import Loc
+from tilecore.ir import build
+from tilecore.ir.expr import Buffer, Expr, Node, Var
+from tilecore.ir.layout import Layout, Swizzle
+from tilecore.ir.stmt import Body, Level, binding
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class FrozenMap(Mapping[K, V], Generic[K, V]):
+    """An immutable, hashable mapping that keeps its order."""
+
+    __slots__ = ("_items",)
+
+    def __init__(self, items: Mapping[K, V] | Iterable[tuple[K, V]] = ()) -> None:
+        self._items: dict[K, V] = dict(items)
+
+    def __getitem__(self, key: K) -> V:
+        return self._items[key]
+
+    def __iter__(self) -> Iterator[K]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._items.items()))
+
+    def __or__(self, other: Mapping[K, V]) -> FrozenMap[K, V]:
+        return FrozenMap({**self._items, **other})
+
+    def __repr__(self) -> str:
+        return f"FrozenMap({self._items})"
+
+
+@attrs.frozen
+class Note(Node):
+    """A choice that the compiler made, or a fast path that it declined, for the kernel's author to read."""
+
+    source: str  # the pass's name
+    message: str
+    loc: Loc | None = None
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.message}" + (f" ({self.loc})" if self.loc else "")
+
+
+@attrs.frozen
+class BlockOrder(Node):
+    """A hint: start blocks in panels of `panel` rows (or columns) of the grid's first two axes."""
+
+    panel: int
+    along: Literal["row", "column"] = "row"
+
+
+@attrs.frozen
+class Launch(Node):
+    """A grid of blocks, run in no order, each of `threads` threads.
+
+    `grid` and `when` are host expressions: pure, over the kernel's scalar parameters and sizes. The launch
+    is skipped unless `when` holds, and when an extent is zero or less. `resident`, if set, is one more host
+    value: how many of these blocks the device runs at once, a multiple of the cluster's size.
+    """
+
+    name: str
+    grid: tuple[Expr, ...]
+    blocks: tuple[Var, ...] = binding()
+    threads: int = attrs.field()
+    thread: Var = binding()
+    body: Body = attrs.field()
+    when: Expr = build.TRUE
+    resident: Var | None = binding(default=None)
+    cluster: tuple[int, ...] = ()  # blocks in a cluster, along each axis of the grid
+    order: BlockOrder | None = None
+    min_blocks: int | None = None  # a hint: leave room for this many blocks on a multiprocessor
+    sources: tuple[str, ...] = ()  # CUDA source that the program brings
+    #: By root buffer. At the Tile level, only the layouts that the user pinned.
+    layouts: FrozenMap[Buffer, Layout] = FrozenMap()
+    swizzles: FrozenMap[Buffer, Swizzle] = FrozenMap()
+    #: The byte offset of each shared root buffer in the block's one allocation, once that is decided.
+    placement: FrozenMap[Buffer, int] = FrozenMap()
+    loc: Loc | None = attrs.field(default=None, eq=False, kw_only=True, repr=False)
+
+    @property
+    def shared_bytes(self) -> int:
+        return max((offset + buffer.nbytes for buffer, offset in self.placement.items()), default=0)
+
+
+@attrs.frozen
+class Kernel(Node):
+    """A traced function.
+
+    A parameter is a global buffer or a scalar. Any other variable in a parameter's shape or strides is a
+    size, read from the arguments at each call; it is never negative. Passes leave `params`, `outputs` and
+    those buffers as they are: lowered code reaches a tensor through a view of it. Tensors are taken not to
+    overlap, unless only read.
+    """
+
+    name: str
+    params: tuple[Buffer | Var, ...]
+    launches: tuple[Launch, ...]
+    outputs: tuple[int, ...] = ()  # the parameters that a call allocates, in the order that it returns them
+    scratch: tuple[Buffer, ...] = ()  # global buffers that live for one call, uninitialised
+    #: The bytes that a tensor's address must be a multiple of, where that is more than its element's size.
+    alignments: FrozenMap[Buffer, int] = FrozenMap()
+    level: Level = Level.TILE
+    notes: tuple[Note, ...] = ()
+    loc: Loc | None = attrs.field(default=None, eq=False, kw_only=True, repr=False)
+
+    @property
+    def sizes(self) -> tuple[Var, ...]:
+        """The sizes that a call reads from its arguments, by name."""
+        tensors = [param for param in self.params if isinstance(param, Buffer)]
+        found = {var for t in tensors for extent in t.shape + (t.strides or ()) for var in extent.free}
+        return tuple(sorted(found.difference(self.params), key=lambda var: var.name))
+
+    def noting(self, notes: Iterable[Note]) -> Kernel:
+        return attrs.evolve(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))

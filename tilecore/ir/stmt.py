@@ -1,0 +1,288 @@
+"""Statements that each thread runs for itself, and control flow.
+
+Every statement is run by a range of threads: all of the launch's, unless it stands in a `Threads`.
+Up to the Scheduled level, the threads of a range behave as if in lockstep: each statement's writes are
+seen by the next statement, whichever thread reads them. At the Machine level only `Sync` and its like
+order threads.
+
+A variable is visible from the statement that binds it to the end of the enclosing body. A buffer is
+visible throughout its launch.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, ClassVar, Literal
+
+import attrs
+
+from tilecore.errors import Loc
+from tilecore.ir import build
+from tilecore.ir.expr import Address, Buffer, Expr, Node, Region, Var
+
+
+class Level(enum.Flag):
+    TILE = enum.auto()
+    SCHEDULED = enum.auto()
+    MACHINE = enum.auto()
+
+
+class Mode(enum.Enum):
+    READ = "read"
+    WRITE = "write"
+    UPDATE = "update"  # an atomic read and write: two of them need no order
+
+
+class Timing(enum.Enum):
+    NOW = "now"
+    BEGINS = "begins"  # starts here, and may go on until the wait that names it
+    ENDS = "ends"  # began earlier, and is over after this statement
+
+
+@attrs.frozen
+class Effect:
+    """A statement's use of memory. With no region, it may touch anything."""
+
+    mode: Mode
+    region: Region | None
+    timing: Timing = Timing.NOW
+
+
+def reads(*regions: Region) -> tuple[Effect, ...]:
+    return tuple(Effect(Mode.READ, region) for region in regions)
+
+
+def writes(*regions: Region) -> tuple[Effect, ...]:
+    return tuple(Effect(Mode.WRITE, region) for region in regions)
+
+
+def binding(**options: Any) -> Any:
+    """Declare a field that holds the variable, or variables, that its statement binds."""
+    return attrs.field(metadata={"binding": True}, **options)
+
+
+@attrs.frozen
+class Stmt(Node):
+    """Base of all statements, a plugin's included."""
+
+    levels: ClassVar[Level] = Level.TILE | Level.SCHEDULED | Level.MACHINE
+    #: Whether the threads of the range carry it out together, and so must all reach it.
+    collective: ClassVar[bool] = False
+    #: Whether it may wait for other threads, or let waiting ones go on.
+    synchronizes: ClassVar[bool] = False
+
+    loc: Loc | None = attrs.field(default=None, eq=False, kw_only=True, repr=False)
+
+    def effects(self) -> tuple[Effect, ...]:
+        """What it reads and writes, leaving aside `Load`s and nested statements. Undeclared means everything."""
+        return (Effect(Mode.WRITE, None),)
+
+
+Body = tuple[Stmt, ...]
+
+
+@attrs.frozen
+class Inert(Stmt):
+    """Base of statements that touch no memory of their own accord."""
+
+    def effects(self) -> tuple[Effect, ...]:
+        return ()
+
+
+@attrs.frozen
+class Let(Inert):
+    var: Var = binding()
+    value: Expr = attrs.field()
+
+
+@attrs.frozen
+class Alloc(Stmt):
+    """From here an on-chip buffer holds nothing or, for a variable, `init`: each time control arrives."""
+
+    buffer: Buffer
+    init: Expr | None = None
+
+    def effects(self) -> tuple[Effect, ...]:
+        return () if self.init is None else writes(build.whole(self.buffer))
+
+
+@attrs.frozen
+class MakeTensor(Stmt):
+    """From here a global buffer lies at a run-time address."""
+
+    buffer: Buffer
+    address: Expr
+
+
+@attrs.frozen
+class Store(Stmt):
+    """Above the Machine level, a store to a global element outside any axis is dropped."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+
+    def effects(self) -> tuple[Effect, ...]:
+        return writes(build.point(self.buffer, self.indices))
+
+
+@attrs.frozen
+class Atomic(Stmt):
+    """Combine a value into an element indivisibly, by one of `ops.COMBINERS` or by "exchange".
+
+    `result` receives the old value (zero outside a tensor). On a fragment it is a reducer's update.
+    """
+
+    op: str
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+    result: Var | None = binding(default=None)
+    order: Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"] = "relaxed"
+
+    def effects(self) -> tuple[Effect, ...]:
+        region = build.point(self.buffer, self.indices)
+        return (Effect(Mode.UPDATE, region), *(reads(region) if self.result else ()))
+
+
+@attrs.frozen
+class Move(Stmt):
+    """Copy `count` consecutive elements of one type at once. Each address is aligned to the bytes moved.
+
+    It has no bounds of its own. Where `guard` is false, nothing is read and zeros are written.
+    """
+
+    dst: Address
+    src: Address
+    count: int
+    guard: Expr = build.TRUE
+
+    def effects(self) -> tuple[Effect, ...]:
+        return reads(build.whole(self.src.buffer)) + writes(build.whole(self.dst.buffer))
+
+
+@attrs.frozen
+class If(Inert):
+    condition: Expr
+    then: Body
+    otherwise: Body = ()
+
+
+class LoopKind(enum.Enum):
+    """A hint. Every kind of `For` gives the serial result."""
+
+    SERIAL = "serial"
+    UNROLLED = "unrolled"
+    VECTORIZED = "vectorized"
+    ROLLED = "rolled"  # must not be unrolled
+
+
+@attrs.frozen
+class For(Inert):
+    """Count `var` from zero up to `extent`, which is evaluated once. `stages` permits prefetching."""
+
+    var: Var = binding()
+    extent: Expr = attrs.field()
+    body: Body = attrs.field()
+    kind: LoopKind = LoopKind.SERIAL
+    stages: int = 0
+
+
+@attrs.frozen
+class While(Inert):
+    condition: Expr
+    body: Body
+
+
+@attrs.frozen
+class Jump(Inert):
+    """Leave the innermost `For` or `While`, begin its next iteration, or end the thread."""
+
+    kind: Literal["break", "continue", "return"]
+
+
+@attrs.frozen
+class Threads(Inert):
+    """A role: only threads `first` to `first + count - 1` of the launch run the body. The rest go on.
+
+    A `producer` only fills channels, each of which is emptied by the role that follows it.
+    """
+
+    first: int
+    count: int
+    body: Body
+    producer: bool = False
+
+
+@attrs.frozen
+class Sync(Inert):
+    """Wait for all of the launch's live threads or, at a numbered barrier, for `count` threads."""
+
+    synchronizes = True
+
+    barrier: Expr | None = None
+    count: int | None = None
+
+
+@attrs.frozen
+class SyncWarp(Inert):
+    synchronizes = True
+
+    mask: Expr | None = None
+
+
+@attrs.frozen
+class Shuffle(Inert):
+    """Read `value` from another lane of the 32-lane warp, as CUDA's `__shfl_*_sync` do."""
+
+    result: Var = binding()
+    kind: Literal["index", "xor", "up", "down"] = attrs.field()
+    value: Expr = attrs.field()
+    lane: Expr = attrs.field()
+    width: int = 32
+    mask: Expr | None = None  # None: the whole warp
+
+
+@attrs.frozen
+class Vote(Inert):
+    """Poll the warp. "any" and "all" give a bool; "ballot" and "match" (lanes of equal value) a uint32."""
+
+    result: Var = binding()
+    kind: Literal["any", "all", "ballot", "match"] = attrs.field()
+    value: Expr = attrs.field()
+    mask: Expr | None = None
+
+
+@attrs.frozen
+class CallExtern(Stmt):
+    """Call a linked function. It may read and write the buffers whose addresses it is given."""
+
+    name: str
+    args: tuple[Expr, ...]
+    result: Var | None = binding(default=None)
+
+    def effects(self) -> tuple[Effect, ...]:
+        if any(arg.dtype == "handle" and not isinstance(arg, Address) for arg in self.args):
+            return super().effects()
+        regions = [build.whole(arg.buffer) for arg in self.args if isinstance(arg, Address)]
+        return reads(*regions) + writes(*regions)
+
+
+@attrs.frozen
+class Assume(Inert):
+    """A promise that holds for the rest of the enclosing body."""
+
+    condition: Expr
+
+
+@attrs.frozen
+class Assert(Inert):
+    condition: Expr
+    message: str
+
+
+@attrs.frozen
+class Print(Inert):
+    """Each thread that gets here prints one line: the parts, joined."""
+
+    parts: tuple[str | Expr, ...]
