@@ -1,0 +1,67 @@
+"""Loading machine code into this process, through llvmlite."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tilecore.errors import TileError
+
+_library_numbers = itertools.count()
+
+
+@functools.cache
+def initialize() -> None:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+
+
+def host_machine(opt: int = 3, cpu: str = "", features: str = "") -> Any:
+    """A new target machine whose objects `load` takes. Without `cpu`, its code runs on any processor of the family."""
+    initialize()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu=cpu, features=features, opt=opt, reloc="pic", codemodel="small")
+
+
+@functools.cache
+def _engine() -> Any:
+    initialize()
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+
+
+class Loaded:
+    """Linked machine code, which stays in memory while this object lives. `loaded[name]` is a symbol's address."""
+
+    def __init__(self, tracker: Any) -> None:
+        self._tracker = tracker
+
+    def __getitem__(self, name: str) -> int:
+        return int(self._tracker[name])
+
+
+def load(code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None) -> Loaded:
+    """Link an object file. Its undefined symbols come from `imports`, or else from the process (libc, libm, Python)."""
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name, address in (imports or {}).items():
+        builder.import_symbol(name, address)
+    for name in exports:
+        builder.export_symbol(name)
+    try:
+        return Loaded(builder.link(_engine(), f"tilecore{next(_library_numbers)}"))
+    except RuntimeError as error:
+        raise TileError(f"machine code could not be loaded: {error}") from error
+
+
+def compile_and_load(
+    text: str, exports: Iterable[str], imports: Mapping[str, int] | None = None, opt: int = 0
+) -> Loaded:
+    """`load` LLVM IR, with no pass run over it. It suits small helpers, where compile time matters most."""
+    machine, module = host_machine(opt), llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    return load(machine.emit_object(module), exports, imports)

@@ -1,0 +1,85 @@
+"""A checked argument, seen as the kernel declares it."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from tilecore.ir import DType
+from tilecore_native.arrays import Shape
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+def span(shape: Shape, strides: Shape) -> int:
+    """The elements from the first to the last, gaps included."""
+    return 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+
+
+@attrs.frozen(eq=False)
+class ArrayView:
+    """A tensor's memory. `shape` and `strides` count elements of `dtype`, even where two share a byte."""
+
+    address: int
+    shape: Shape
+    strides: Shape
+    dtype: DType
+    owner: Any = attrs.field(default=None, repr=False)  # keeps the memory alive
+
+    @property
+    def nbytes(self) -> int:
+        return (span(self.shape, self.strides) * self.dtype.bits + 7) // 8
+
+    def raw(self) -> NDArray[Any]:
+        """The bytes that the tensor spans, without a copy."""
+        return self._as_numpy((self.nbytes,), (1,), 1)
+
+    def numpy(self) -> NDArray[Any]:
+        """The elements, without a copy. A four-bit tensor has only `raw`."""
+        from tilecore.ir.semantics import numpy_dtype
+
+        if self.dtype.bits < 8:
+            raise TypeError(f"NumPy cannot view packed {self.dtype} elements")
+        return self.opaque().view(numpy_dtype(self.dtype))
+
+    def opaque(self) -> NDArray[Any]:
+        """The elements as unsigned integers of their size; four-bit ones as the bytes that hold them."""
+        if self.dtype.bits >= 8:
+            return self._as_numpy(self.shape, self.strides, self.dtype.bytes)
+        shape = (*self.shape[:-1], (self.shape[-1] + 1) // 2)
+        return self._as_numpy(shape, (*(step // 2 for step in self.strides[:-1]), 1), 1)
+
+    def _as_numpy(self, shape: Shape, strides: Shape, size: int) -> NDArray[Any]:
+        import numpy as np
+
+        if 0 in shape:
+            return np.empty(shape, f"u{size}")
+        interface = {
+            "version": 3,
+            "data": (self.address, False),
+            "shape": shape,
+            "strides": tuple(step * size for step in strides),
+            "typestr": f"=u{size}",
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner))
+
+
+def overlap_partly(a: ArrayView, b: ArrayView) -> bool:
+    """Whether two tensors share memory without being the same array. No memory is read, so any device's will do."""
+    if a.address + a.nbytes <= b.address or b.address + b.nbytes <= a.address:
+        return False
+    import numpy as np
+
+    first, second = a.opaque(), b.opaque()
+    if (a.address, a.nbytes) == (b.address, b.nbytes):
+        if first.flags.c_contiguous and second.flags.c_contiguous:
+            return False
+        if (first.squeeze().shape, first.squeeze().strides) == (second.squeeze().shape, second.squeeze().strides):
+            return False
+    try:
+        return bool(np.shares_memory(first, second, max_work=100_000))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return False
