@@ -1,1 +1,78 @@
-"""tilecore: a plugin-architecture compiler for tile kernels."""
+"""tilecore: a plugin-architecture compiler for tile kernels. Each name here is imported when it is first used."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import time
+import types
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tilecore.backend import Artifact, Binary, Signature, Source, TargetKind
+    from tilecore.cache import disable_cache, enable_cache
+    from tilecore.compiled import CompiledKernel, load
+    from tilecore.compiler import compile, lower
+    from tilecore.context import Option, PassContext, Phase, Target
+    from tilecore.errors import TileError
+    from tilecore.hooks import hookimpl
+    from tilecore.jit import jit
+    from tilecore.options import PassConfigKey
+    from tilecore.pipeline import Pipeline
+    from tilecore.tuning import autotune
+
+__version__ = "0.1.0"
+__all__ = [
+    "Artifact", "Binary", "CompiledKernel", "Option", "PassConfigKey", "PassContext", "Phase", "Pipeline",
+    "Signature", "Source", "Target", "TargetKind", "TileError", "autotune", "cdiv", "compile", "disable_cache",
+    "enable_cache", "hookimpl", "jit", "load", "lower", "next_power_of_2",
+]  # fmt: skip
+
+_HOMES = {
+    "backend": ("Artifact", "Binary", "Signature", "Source", "TargetKind"),
+    "cache": ("disable_cache", "enable_cache"),
+    "compiled": ("CompiledKernel", "load"),
+    "compiler": ("compile", "lower"),
+    "context": ("Option", "PassContext", "Phase", "Target"),
+    "errors": ("TileError",),
+    "hooks": ("hookimpl",),
+    "jit": ("jit",),
+    "options": ("PassConfigKey",),
+    "pipeline": ("Pipeline",),
+    "tuning": ("autotune",),
+}
+_MODULES = ("cache", "compat", "ir", "language", "layout", "profiler", "testing")
+
+#: A source file changed after this moment may differ from the code that is running.
+IMPORTED_AT = time.time()
+
+
+def cdiv(a: int, b: int) -> int:
+    """`a / b`, rounded up."""
+    return -(-a // b)
+
+
+def next_power_of_2(n: int) -> int:
+    """The least power of two that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+class _Package(types.ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name in _MODULES:
+            return importlib.import_module(f"tilecore.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                return vars(self).setdefault(name, getattr(importlib.import_module(f"tilecore.{home}"), name))
+        raise AttributeError(f"module 'tilecore' has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the module `tilecore.jit` would otherwise hide the decorator.
+        if not (name == "jit" and isinstance(value, types.ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*vars(self), *__all__, *_MODULES})
+
+
+sys.modules[__name__].__class__ = _Package

@@ -1,0 +1,47 @@
+"""What every test gets: a private cache, the verifier, the `gpu` marker and the `target` fixture."""
+
+import functools
+import os
+import tempfile
+
+import pytest
+
+from tilecore.plugins import registry
+
+HOST_TARGETS = ["interp", "cpu", "cuda-sim:sm_90a", "cuda-sim:sm_80"]
+
+
+@functools.cache
+def has_gpu():
+    return "cuda" in registry().targets and registry().targets["cuda"].is_usable()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--target", action="append", help="what the `target` fixture yields; repeat it for several")
+
+
+def pytest_configure(config):
+    cache = tempfile.TemporaryDirectory(prefix="tilecore-tests-")
+    config.add_cleanup(cache.cleanup)
+    os.environ["TILECORE_CACHE_DIR"] = cache.name
+    os.environ.setdefault("TILECORE_VERIFY", "1")
+    for name in ("TILECORE_TARGET", "TILECORE_CACHE_SIZE"):
+        os.environ.pop(name, None)
+
+
+def pytest_generate_tests(metafunc):
+    own = (name for mark in metafunc.definition.iter_markers("parametrize") for name in parametrized(mark))
+    if "target" in metafunc.fixturenames and "target" not in own:
+        targets = metafunc.config.getoption("--target") or HOST_TARGETS + ["cuda"] * has_gpu()
+        marks = {target: [pytest.mark.gpu] * (target.partition(":")[0] == "cuda") for target in targets}
+        metafunc.parametrize("target", [pytest.param(target, marks=marks[target]) for target in targets])
+
+
+def parametrized(mark):
+    names = mark.args[0]
+    return names.replace(",", " ").split() if isinstance(names, str) else names
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU")

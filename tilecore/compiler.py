@@ -1,0 +1,137 @@
+"""The driver: from a traced function, through the cache or the passes and the toolchain, to a kernel to call."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from tilecore import bundle, cache
+from tilecore.backend import Artifact, Signature, Toolchain
+from tilecore.bundle import Report, SharedBuffer
+from tilecore.compiled import CompiledKernel, Recipe
+from tilecore.errors import TileError
+from tilecore.ir import Address, Buffer, Kernel, Mode, Note, visit
+from tilecore.keys import Key, cache_key
+from tilecore.options import TOOLCHAIN, CompileOptions
+from tilecore.pipeline import Pipeline
+from tilecore.targets import Backend, TargetLike
+
+
+def _traced(func: Any) -> Kernel:
+    kernel = func if isinstance(func, Kernel) else getattr(func, "kernel", None)
+    if not isinstance(kernel, Kernel):
+        raise TileError(f"expected a function decorated with @T.prim_func, not {func!r}")
+    return kernel
+
+
+def _with_outputs(kernel: Kernel, indices: tuple[int, ...]) -> Kernel:
+    if not indices:
+        return kernel
+    if kernel.outputs:
+        raise TileError(f"{kernel.name} declares its own outputs, so it takes no out_idx", kernel.loc)
+    count = len(kernel.params)
+    for index in indices:
+        if not -count <= index < count:
+            raise TileError(f"out_idx has {index}, but {kernel.name} has {count} parameters", kernel.loc)
+        if not isinstance(kernel.params[index], Buffer):
+            raise TileError(f"out_idx names {kernel.params[index].name}, which is not a tensor", kernel.loc)
+    outputs = tuple(index % count for index in indices)
+    if len(set(outputs)) < len(outputs):
+        raise TileError(f"out_idx names a parameter twice: {list(indices)}", kernel.loc)
+    return attrs.evolve(kernel, outputs=outputs)
+
+
+def _recipe(func: Any, options: CompileOptions) -> Recipe:
+    kernel, ctx, pipeline = _with_outputs(_traced(func), options.out_idx), options.context(), options.pipeline
+    is_default = pipeline is None or pipeline.passes == Pipeline.default(ctx.target).passes
+    return Recipe(kernel, ctx, None if is_default else pipeline)
+
+
+def _signature(recipe: Recipe, lowered: Kernel) -> Signature:
+    """The default passes keep what a kernel reads and writes. Others, such as one that adds a counter, may not."""
+    kernels = (recipe.kernel, lowered) if recipe.pipeline else (recipe.kernel,)
+    code = [stmt for kernel in kernels for launch in kernel.launches for stmt in launch.body]
+    used = {buffer.root for buffer in visit.buffers(code)}
+    written: set[Buffer] = set()
+    for stmt in visit.walk(code):
+        for effect in stmt.effects():
+            if effect.region is None:  # it may write whatever it names, and whatever has had its address taken
+                exprs = visit.subexpressions(expr for other in visit.walk(code) for expr in visit.operands(other))
+                written.update(visit.buffers(stmt), (expr.buffer for expr in exprs if isinstance(expr, Address)))
+            elif effect.mode is not Mode.READ:
+                written.add(effect.region.buffer)
+
+    def among(buffers: set[Buffer]) -> tuple[Buffer, ...]:
+        return tuple(param for param in lowered.params if isinstance(param, Buffer) and param in buffers)
+
+    calling = (lowered.name, lowered.params, lowered.outputs, lowered.scratch, lowered.alignments)
+    return Signature(*calling, used=among(used), written=among({buffer.root for buffer in written}))
+
+
+def _build(recipe: Recipe, toolchain: Toolchain, key: Key) -> tuple[Artifact, Report]:
+    ctx, lowered = recipe.ctx, recipe.lower()
+    source = Backend(ctx.target).generator()(lowered, ctx)
+    artifact = Artifact(ctx.target, _signature(recipe, lowered), source, toolchain.build(source, ctx))
+    uncached = (Note("cache", f"this kernel is compiled every time, because {key.obstacle}"),) if key.obstacle else ()
+    return artifact, Report(
+        cache_key=key.digest,
+        cache_hit=False,
+        flags=tuple(toolchain.flags(ctx)),
+        link_libraries=tuple(library.path for library in ctx.libraries),
+        shared_bytes=max((launch.shared_bytes for launch in lowered.launches), default=0),
+        shared_buffers=tuple(
+            SharedBuffer(buffer.name, offset, buffer.nbytes, number)
+            for number, launch in enumerate(lowered.launches)
+            for buffer, offset in launch.placement.items()
+        ),
+        notes=lowered.notes + uncached,
+    )
+
+
+def compile_with(func: Any, options: CompileOptions) -> CompiledKernel:
+    """`compile`, for options that are already frozen."""
+    recipe = _recipe(func, options)
+    toolchain = Backend(recipe.ctx.target).toolchain(recipe.ctx[TOOLCHAIN])
+    key = cache_key(recipe.kernel, recipe.ctx, recipe.pipeline, toolchain)
+    caching = cache.is_enabled() and not key.obstacle
+    if caching and (data := cache.read(key.digest)):
+        with contextlib.suppress(bundle.BundleError):
+            artifact, report = bundle.unpack(data)
+            if report.cache_key == key.digest:
+                return CompiledKernel(artifact, attrs.evolve(report, cache_hit=True), recipe)
+    artifact, report = _build(recipe, toolchain, key)
+    if caching and key.is_current():
+        cache.write(key.digest, bundle.pack(artifact, report))
+    return CompiledKernel(artifact, report, recipe)
+
+
+def compile(
+    func: Any,
+    out_idx: int | Sequence[int] | None = None,
+    target: TargetLike = None,
+    pass_configs: Mapping[Any, Any] | None = None,
+    compile_flags: str | Sequence[str] | None = None,
+    link_libraries: Iterable[str | os.PathLike[str]] | None = None,
+    pipeline: Pipeline | None = None,
+    *,
+    execution_backend: object = None,
+    target_host: object = None,
+    verbose: object = None,
+    debug_root_path: object = None,
+) -> CompiledKernel:
+    """Compile a `T.prim_func`. It needs no device: the kernel is loaded at its first call.
+
+    `out_idx` picks the parameters that a call allocates and returns. `compile_flags` are in nvcc's spelling.
+    The keywords after `pipeline` are TileLang's, and have no effect.
+    """
+    return compile_with(func, CompileOptions(out_idx, target, pass_configs, compile_flags, link_libraries, pipeline))
+
+
+def lower(func: Any, target: TargetLike = None, *, until: str | None = None, **options: Any) -> Kernel:
+    """The IR after a target's passes, or after the one named `until`. It takes the options of `compile`."""
+    recipe = _recipe(func, CompileOptions(target=target, **options))
+    return (recipe.passes().until(until) if until else recipe.passes()).run(recipe.kernel, recipe.ctx)

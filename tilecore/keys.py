@@ -1,0 +1,145 @@
+"""Cache keys: a digest of everything that can change what a compile produces."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import hashlib
+import importlib.util
+import os
+import sys
+import time
+import types
+from collections.abc import Iterator, Mapping, Set
+from typing import Any
+
+import attrs
+
+import tilecore
+from tilecore.backend import Toolchain
+from tilecore.context import PassContext
+from tilecore.ir import Kernel, Node, serialize
+from tilecore.pipeline import Pipeline
+from tilecore.plugins import registry
+from tilecore.targets import Backend
+
+
+class _OpaqueError(Exception):
+    """A value cannot be told from another that behaves differently."""
+
+
+@attrs.frozen
+class Key:
+    digest: str
+    packages: tuple[str, ...]  # whose source it covers
+    obstacle: str = ""  # why the compile cannot be cached, if so; the digest then matches no other
+
+    def is_current(self) -> bool:
+        """Whether the code that is running is still the source that was hashed.
+
+        After an edit it may be older or newer, and its results would poison the cache for other processes.
+        """
+        loaded = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] in self.packages]
+        try:
+            times = [os.stat(path).st_mtime for module in loaded if (path := vars(module).get("__file__"))]
+        except OSError:
+            return False
+        return not any(tilecore.IMPORTED_AT < changed <= time.time() for changed in times)
+
+
+def _files(path: str, name: str) -> Iterator[tuple[str, str]]:
+    if os.path.isdir(path):
+        for entry in sorted(os.listdir(path)):
+            if entry != "__pycache__" and not entry.startswith("."):
+                yield from _files(os.path.join(path, entry), f"{name}/{entry}")
+    elif os.path.isfile(path):
+        yield name, path
+
+
+def _places(package: str) -> list[str]:
+    if module := sys.modules.get(package):
+        return list(vars(module).get("__path__") or [vars(module).get("__file__") or ""])
+    spec = importlib.util.find_spec(package)
+    return list(spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+
+
+@functools.cache
+def source_digest(package: str) -> str:
+    """A digest of a top-level package's files, wherever they are installed. Empty if it has none."""
+    digest, files = hashlib.sha256(), [found for place in _places(package) for found in _files(place, package)]
+    for name, path in files:
+        with open(path, "rb", buffering=0) as file:
+            contents = file.read()
+        digest.update(b"%s\0%d\0%s" % (os.fsencode(name), len(contents), contents))
+    return digest.hexdigest() if files else ""
+
+
+def _definition(value: Any, packages: set[str]) -> str:
+    """A class or function is known by its name and its package's source, unless it may capture variables."""
+    package = value.__module__.partition(".")[0]
+    name = f"{value.__module__}.{value.__qualname__}"
+    if "<" in name or getattr(value, "__closure__", None):
+        raise _OpaqueError(f"{name} is not defined at the top level of a module")
+    if package not in sys.stdlib_module_names:
+        module = sys.modules.get(value.__module__)
+        home = getattr(module, value.__qualname__.partition(".")[0], None)
+        if home is None or not source_digest(package):
+            raise _OpaqueError(f"the source of {name} cannot be found")
+        packages.add(package)
+    return name
+
+
+def _is_plain_object(value: object) -> bool:
+    """Whether all of its state is in attributes, and none in a structure of an extension module."""
+    constructor: object = type(value).__new__
+    return constructor is object.__new__ and type(value) is not object
+
+
+def _describe(value: Any, packages: set[str]) -> Any:
+    """Nested lists of strings, alike only for values that behave alike. Adds the packages that define them."""
+    if type(value) in (type(None), bool, int, float, str, bytes):
+        return repr(value)
+    if isinstance(value, type | types.FunctionType):
+        return _definition(value, packages)
+    kinds = [_definition(kind, packages) for kind in type(value).__mro__]
+    parts: Any
+    if isinstance(value, Node):
+        return [kinds, serialize.dumps(value)]
+    if isinstance(value, enum.Enum | str | os.PathLike):
+        return [kinds, str(value)]
+    if isinstance(value, Set):
+        return [kinds, sorted(repr(_describe(item, packages)) for item in value)]
+    if isinstance(value, tuple | list | Mapping):
+        parts = value.items() if isinstance(value, Mapping) else value
+    elif attrs.has(type(value)):
+        parts = attrs.astuple(value, recurse=False)
+    elif _is_plain_object(value):
+        parts = [object.__getstate__(value)]  # its dictionary and its slots
+    else:
+        raise _OpaqueError(f"the state of a {type(value).__name__} cannot be read")
+    return [kinds, *(_describe(part, packages) for part in parts)]
+
+
+def cache_key(kernel: Kernel, ctx: PassContext, pipeline: Pipeline | None, toolchain: Toolchain) -> Key:
+    """The key of a compile. `pipeline` is None for the default, which the plugins' source decides."""
+    backend, packages = Backend(ctx.target), set(registry().packages)
+    contributed = registry().ask("tilecore_cache_key", backend.owner, failed=NotImplemented, ctx=ctx)
+    fields = [
+        sys.version_info[:2],
+        str(ctx.target),
+        ctx.flags,
+        [(library.path, hashlib.sha256(library.contents).hexdigest()) for library in ctx.libraries],
+        (toolchain.name, sorted(backend.identity(toolchain).items()), tuple(toolchain.flags(ctx))),
+        [(plugin.name, plugin.module) for plugin in registry().plugins],
+    ]
+    try:
+        for plugin, answer in contributed.items():
+            if answer is NotImplemented:
+                raise _OpaqueError(f"{plugin} gave no cache key")
+            fields.append((plugin.name, sorted(answer.items())))
+        fields += [_describe(ctx.options, packages), _describe(pipeline.passes, packages) if pipeline else "default"]
+    except (_OpaqueError, RecursionError) as error:
+        return Key(os.urandom(32).hex(), (), str(error))
+    covered = tuple(sorted(packages))
+    text = f"{fields!r}\n{[source_digest(package) for package in covered]}\n{serialize.dumps(kernel)}"
+    return Key(hashlib.sha256(text.encode()).hexdigest(), covered)
