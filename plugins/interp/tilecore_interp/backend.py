@@ -1,0 +1,79 @@
+"""The interpreter as a backend. Its source is the printed IR, and its plan is the kernel itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+
+from tilecore import ir
+from tilecore.backend import Artifact, Binary, Source
+from tilecore.context import Option, PassContext
+from tilecore.errors import TileError, UnsupportedError
+from tilecore.ir import visit
+
+KIND = "interp"
+PASSES: tuple[str, ...] = ()
+
+CHECKS = Option("tilecore.interp.checks", True, "Report races and uninitialised values while interpreting.")
+NO_RACE_CHECK = Option("tl.disable_data_race_check", False, "Do not report data races.")
+
+_CORE_STATEMENTS = frozenset(value for value in vars(ir).values() if isinstance(value, type))
+
+
+@attrs.frozen
+class Checks(ir.Node):
+    """Which mistakes to look for. On-chip bounds, assertions and deadlocks are always checked."""
+
+    races: bool = True
+    uninitialised: bool = True
+
+
+def resolve_arch(arch: str) -> str:
+    if arch:
+        raise TileError(f"the target {KIND!r} has no architectures, so it cannot be '{KIND}:{arch}'")
+    return arch
+
+
+def require_supported(kernel: ir.Kernel) -> None:
+    """Refuse what only a particular machine can run."""
+    for launch in kernel.launches:
+        if launch.sources:
+            raise UnsupportedError(f"the target {KIND!r} cannot run CUDA source (prelude, import_source)", launch.loc)
+        for stmt in visit.walk(launch.body):
+            if isinstance(stmt, ir.CallExtern):
+                raise UnsupportedError(f"the target {KIND!r} cannot run call_extern (of {stmt.name})", stmt.loc)
+            if type(stmt) not in _CORE_STATEMENTS:
+                name, package = type(stmt).__name__, type(stmt).__module__.partition(".")[0]
+                raise UnsupportedError(f"the target {KIND!r} cannot run {name}, a statement of {package}", stmt.loc)
+
+
+def generate(kernel: ir.Kernel, ctx: PassContext) -> Source:
+    from tilecore.ir.printer import show
+
+    require_supported(kernel)
+    return Source(show(kernel), plan=(kernel, Checks(ctx[CHECKS] and not ctx[NO_RACE_CHECK], ctx[CHECKS])))
+
+
+@attrs.frozen
+class NoToolchain:
+    """There is nothing to build."""
+
+    name = "none"
+
+    def identity(self) -> Mapping[str, str]:
+        return {}
+
+    def flags(self, ctx: PassContext) -> tuple[str, ...]:
+        return ()
+
+    def build(self, source: Source, ctx: PassContext) -> Binary:
+        return Binary(source.text.encode())
+
+
+def load(artifact: Artifact) -> Callable[..., Any]:
+    from tilecore_interp.launch import Interpreter
+    from tilecore_native.calling import host_entry
+
+    return host_entry(artifact.signature, Interpreter(*artifact.source.plan))
