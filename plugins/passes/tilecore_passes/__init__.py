@@ -1,0 +1,1 @@
+"""Passes and analyses that more than one backend can use."""
