@@ -55,7 +55,7 @@ def storage_types(dtype: DType) -> tuple[str, ...]:
 
 
 class Library:
-    """A library known only through DLPack. Its work is ordered with that of the default stream.
+    """A library known only through DLPack. Without DLPack's C interface, its stream is the default one.
 
     Its outputs are made by a library that can allocate on the device, and handed over by `from_dlpack`.
     """
@@ -92,9 +92,14 @@ class Library:
         namespace = getattr(like, "__array_namespace__", None)
         return output if namespace is None or self is not FOREIGN else namespace().from_dlpack(output)
 
-    def stream(self, device: Device) -> int:
-        """The handle of the current stream."""
-        return 0
+    def copy(self, value: Any) -> Any:
+        """A copy of a contiguous array, or None if the library offers no way to make one."""
+        return value.copy() if hasattr(value, "copy") else None
+
+    def stream(self, device: Device, like: Any) -> int:
+        """The handle of the current stream, for a call whose first array is `like`."""
+        exchange = dlpack.exchange_of(type(like))
+        return 0 if exchange is None else exchange.stream(*device)
 
 
 class NumPy(Library):
@@ -152,7 +157,10 @@ class Torch(Library):
     def restride(self, flat: Any, shape: Shape, strides: Shape) -> Any:
         return flat.as_strided(shape, strides)
 
-    def stream(self, device: Device) -> int:
+    def copy(self, value: Any) -> Any:
+        return value.detach().clone()
+
+    def stream(self, device: Device, like: Any) -> int:
         return int(importlib.import_module("torch").cuda.current_stream(device.number).cuda_stream)
 
 
@@ -171,7 +179,7 @@ class CuPy(Library):
     def restride(self, flat: Any, shape: Shape, strides: Shape) -> Any:
         return type(flat)(shape, flat.dtype, flat.data, tuple(step * flat.itemsize for step in strides))
 
-    def stream(self, device: Device) -> int:
+    def stream(self, device: Device, like: Any) -> int:
         return int(importlib.import_module("cupy").cuda.get_current_stream(device.number).ptr)
 
 
@@ -209,7 +217,3 @@ def default_library(device: Device) -> Library:
 
 def is_array(value: Any) -> bool:
     return hasattr(value, "__dlpack__")
-
-
-def read(value: Any) -> Array:
-    return library_of(value).read(value)

@@ -38,12 +38,20 @@ class Call:
 
 
 class Binder:
-    """Checks the calls of one kernel, on devices of one DLPack type."""
+    """Checks the calls of one kernel, on devices of one DLPack type.
+
+    `library`, if given, reads and allocates every array. Otherwise each array is read by its own library.
+    """
 
     def __init__(
-        self, signature: Signature, device_kind: int = dlpack.CPU, current_device: Callable[[], Device] = lambda: HOST
+        self,
+        signature: Signature,
+        device_kind: int = dlpack.CPU,
+        current_device: Callable[[], Device] = lambda: HOST,
+        library: Library | None = None,
     ) -> None:
         self._signature, self._device_kind, self._current_device = signature, device_kind, current_device
+        self._library = library
         self._inputs = contract.inputs_of(signature)
         self._checkers: dict[tuple[Buffer, ...], _Checker] = {}
 
@@ -73,12 +81,26 @@ class Binder:
 
         example = next((arg for param, arg in zip(self._inputs, args, strict=True) if param in found), None)
         device = next(iter(found.values())).device if found else self._current_device()
-        if found:
-            library = arrays.library_of(example)
-        else:
-            library = arrays.default_library(device)
+        library = self._library or (arrays.library_of(example) if found else arrays.default_library(device))
+        self._separate(checker.rivals, dict(zip(self._inputs, args, strict=True)), values)
         made = [checker.allocate(tensor, library, device, values) for tensor in checker.contract.allocated]
         return Call(checker.contract, values, device, library, example, made[: len(self._signature.outputs)])
+
+    def _separate(self, rivals: list[tuple[Buffer, Buffer]], args: dict[Any, Any], values: dict[Any, Any]) -> None:
+        """Compiled code takes its tensors to be apart. Where they are not, copy the input or refuse the call."""
+        for written, other in rivals:
+            if not views.overlap(values[written], values[other]):
+                continue
+            same = views.coincide(values[written], values[other])
+            if same and (written, other) in getattr(self._signature, "in_place", ()):
+                continue
+            library, copy = self._library or arrays.library_of(args[other]), None
+            if same and other not in self._signature.written and not other.strides:
+                copy = library.copy(args[other])
+            if copy is None or (array := library.read(copy)).address % self._signature.alignments.get(other, 1):
+                expected = f"an array to write to that shares no memory with {other.name}"
+                raise _refusal(self._signature, written, expected, f"one that overlaps {other.name}; pass a copy")
+            values[other] = attrs.evolve(values[other], address=array.address, owner=copy)
 
     def _read_scalar(self, param: Var, arg: Any) -> int | float:
         dtype = param.dtype
@@ -106,12 +128,13 @@ class Binder:
             got = "None, although the kernel uses it" if arg is None else type(arg).__name__
             raise _refusal(self._signature, param, "an array (NumPy, torch or any with DLPack)", got)
         try:
-            array = arrays.read(arg)
+            array = (self._library or arrays.library_of(arg)).read(arg)
         except Exception as error:
             got = f"a {type(arg).__name__} that cannot be: {error}"
             raise _refusal(self._signature, param, "an array that can be read in place", got) from error
         if array.device.kind != self._device_kind:
-            place = "the cpu" if self._device_kind == dlpack.CPU else "a CUDA device"
+            places = {dlpack.CPU: "the cpu", dlpack.CUDA: "a CUDA device"}
+            place = places.get(self._device_kind, Device(self._device_kind))
             raise _refusal(self._signature, param, f"an array on {place}", f"one on {array.device}")
         for other, first in earlier.items():
             if first.device != array.device:
@@ -139,7 +162,7 @@ class _Checker:
         self._steps = [(s, host.evaluator(s.value if isinstance(s, Bind) else s.condition)) for s in rules.steps]
         self._shapes = {tensor: host.tuple_evaluator(g.shape) for tensor, g in rules.geometry.items()}
         self._strides = {tensor: host.tuple_evaluator(g.strides) for tensor, g in rules.geometry.items()}
-        self._rivals = rules.rivals
+        self.rivals = rules.rivals
 
     def check(self, found: dict[Buffer | Var, Array], values: dict[Any, Any]) -> None:
         """Add the sizes and the inputs' views to `values`, or refuse the call."""
@@ -155,10 +178,6 @@ class _Checker:
                 raise self._explain(step, found.get(step.tensor), values)
         for tensor in self.contract.seen:
             values[tensor] = self._view(tensor, found[tensor], values)
-        for written, other in self._rivals:
-            if views.overlap_partly(values[written], values[other]):
-                expected = f"an array to write to that is {other.name} itself or shares no memory with it"
-                raise _refusal(self.contract.signature, written, expected, f"one that partly overlaps {other.name}")
 
     def _view(self, tensor: Buffer, array: Array, values: host.Values) -> ArrayView:
         shape, strides = self._shapes[tensor](values), self._strides[tensor](values)
@@ -174,7 +193,8 @@ class _Checker:
             made = library.restride(allocate((views.span(shape, strides),)), shape, strides)
         else:
             made = allocate(shape)
-        values[tensor] = self._view(tensor, arrays.read(made), values)
+        reader = arrays.library_of(made) if library is arrays.FOREIGN else library
+        values[tensor] = self._view(tensor, reader.read(made), values)
         return made
 
     def _explain(self, failed: Require, array: Array | None, values: host.Values) -> ArgumentError:

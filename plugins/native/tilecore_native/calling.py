@@ -1,33 +1,102 @@
-"""The callables that runtimes return for targets whose arrays are in host memory."""
+"""The callables that runtimes return.
+
+A kernel's first calls are checked and launched in Python. Once arguments of the same types have come a few times,
+a native launcher for them is put in front, so a kernel that runs once never pays for building one.
+"""
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import ctypes
+import functools
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
+
+import attrs
 
 from tilecore.backend import Signature
 from tilecore.ir import Buffer, Var
-from tilecore_native.binding import Binder, word_of
+from tilecore_native.binding import Binder, Call, word_of
+from tilecore_native.emitter import Emitter, NotNative
 from tilecore_native.views import ArrayView
 
-__all__ = ["ArrayView", "compiled_entry", "host_entry"]
+__all__ = ["ArrayView", "Launcher", "compiled_entry", "entry", "host_entry"]
+
+CALLS_BEFORE_NATIVE = 3
+
+
+class Launcher(Protocol):
+    """How a backend starts a kernel, once a call is checked and its outputs exist."""
+
+    def run(self, call: Call) -> None: ...
+
+    def emit(self, code: Emitter, call: Call) -> str:
+        """Write native code that does what `run` does for calls like this one, and return its i64 status."""
+
+    def fail(self, status: int) -> NoReturn:
+        """Raise the error for a status other than zero."""
+
+
+def entry(bind: Binder, launcher: Launcher) -> Callable[..., Any]:
+    """A callable that checks its arguments, allocates, launches and returns the outputs."""
+    counts: collections.Counter[object] = collections.Counter()
+    lock = threading.Lock()
+
+    def portable(*args: Any) -> Any:
+        call = bind(args)
+        launcher.run(call)
+        kind = (call.device, *map(type, args))
+        counts[kind] += 1
+        if counts[kind] == CALLS_BEFORE_NATIVE:
+            from tilecore_native.launcher import specialize
+
+            with lock, contextlib.suppress(NotNative):
+                native = specialize(call, args, launcher, fallback=front.func)
+                front.__setstate__((native, (), None, None))  # type: ignore[attr-defined]
+        return call.result()
+
+    front = functools.partial(portable)  # a callable with no Python frame, whose target can be replaced
+    return front
 
 
 def host_entry(signature: Signature, run: Callable[[dict[Any, Any]], object]) -> Callable[..., Any]:
-    """A callable that checks its arguments, allocates, calls `run(values)` and returns the outputs.
+    """A callable like `entry`'s, for host arrays and a kernel that Python runs by `run(values)`.
 
     `values` maps each parameter, size and scratch buffer to a Python number, to an `ArrayView`, or to None
     for an unused tensor that the caller left out.
     """
     bind = Binder(signature)
 
-    def entry(*args: Any) -> Any:
+    def interpret(*args: Any) -> Any:
         call = bind(args)
         run(call.values)
         return call.result()
 
-    return entry
+    return interpret
+
+
+@attrs.frozen
+class _MachineCode:
+    address: int
+    params: Sequence[Buffer | Var]
+    fail: Callable[[int], NoReturn]
+    context: int
+    owner: object
+
+    def run(self, call: Call) -> None:
+        function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(self.address)
+        words = (ctypes.c_uint64 * len(self.params))(*(word_of(param, call.values) for param in self.params))
+        if status := function(self.context, words):
+            self.fail(status)
+
+    def emit(self, code: Emitter, call: Call) -> str:
+        words = code.slot(8 * len(self.params))
+        for index, param in enumerate(self.params):
+            code.store("i64", code.word(param), words, 8 * index)
+        with code.without_gil():
+            return code.call("i64", self.address, f"i64 {self.context}", f"ptr {words}")
 
 
 def compiled_entry(
@@ -39,17 +108,10 @@ def compiled_entry(
     context: int = 0,
     owner: object = None,
 ) -> Callable[..., Any]:
-    """A callable like `host_entry`'s for machine code: `int64_t function(void *context, uint64_t *words)`.
+    """A callable like `entry`'s, for host arrays and machine code: `int64_t f(void *context, uint64_t *words)`.
 
     The function runs without the GIL. It gets a word for each of `params`: a tensor's address, or a scalar or
     size in the word's low bytes, in its own type. A result other than zero is passed to `fail`, which raises.
     The callable keeps `owner` alive.
     """
-    function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(address)
-    words = ctypes.c_uint64 * len(params)
-
-    def run(values: dict[Any, Any], owner: object = owner) -> None:
-        if status := function(context, words(*(word_of(param, values) for param in params))):
-            fail(status)
-
-    return host_entry(signature, run)
+    return entry(Binder(signature), _MachineCode(address, tuple(params), fail, context, owner))

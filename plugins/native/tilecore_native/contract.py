@@ -62,6 +62,12 @@ class Geometry:
     strides: tuple[Expr, ...]
     alignment: int
 
+    @property
+    def span(self) -> Expr:
+        """The elements from the first to the last, gaps included, if there are any."""
+        steps = [build.mul(build.sub(n, 1), step) for n, step in zip(self.shape, self.strides, strict=True)]
+        return _wide(build.total([1, *steps]))
+
 
 @attrs.frozen
 class Seen:
@@ -85,10 +91,17 @@ class Contract:
 
     @property
     def rivals(self) -> list[tuple[Buffer, Buffer]]:
-        """The pairs of inputs that must not partly overlap. The first of each is written."""
+        """The pairs of inputs that must not overlap. The first of each is written."""
         used = [tensor for tensor in self.seen if tensor in self.signature.used]
         written = [tensor for tensor in used if tensor in self.signature.written]
         return [(a, b) for i, a in enumerate(written) for b in used if b not in written[: i + 1]]
+
+    def plainly_compatible(self, written: Buffer, other: Buffer) -> Expr:
+        """Whether two rivals that have elements lie in separate ranges, or are one array where they may be."""
+        a, b = (self.seen[tensor].address for tensor in (written, other))
+        sizes = [build.ceildiv(build.mul(self.geometry[t].span, t.dtype.bits), 8) for t in (written, other)]
+        same = [build.eq(a, b)] if (written, other) in getattr(self.signature, "in_place", ()) else []
+        return _any_of([build.le(build.add(a, sizes[0]), b), build.le(build.add(b, sizes[1]), a), *same])
 
 
 class _Clue(NamedTuple):
@@ -106,7 +119,7 @@ def _wide(expr: Expr) -> Expr:
 
 
 def _any_of(conditions: Collection[Expr]) -> Expr:
-    return functools.reduce(lambda a, b: build.op("or", a, b), conditions, build.FALSE)
+    return functools.reduce(functools.partial(build.op, "or"), conditions, build.lift(False))
 
 
 def inputs_of(signature: Signature) -> tuple[Buffer | Var, ...]:

@@ -69,6 +69,13 @@ class Exchange(ctypes.Structure):
         ("current_stream", c_void_p),  # int (device type, device id, void **)
     )
 
+    def stream(self, kind: int, number: int) -> int:
+        handle = c_void_p()
+        ctypes.PYFUNCTYPE(ctypes.c_int, c_int32, c_int32, c_void_p)(self.current_stream)(
+            kind, number, ctypes.byref(handle)
+        )
+        return handle.value or 0
+
 
 _is_named = ctypes.PYFUNCTYPE(ctypes.c_int, py_object, c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
 _contents = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))

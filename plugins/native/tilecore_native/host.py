@@ -18,8 +18,12 @@ Evaluator = Callable[[Values], Any]
 
 _EXACT: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "eq", "ne", "lt", "le")},
-    **{"min": min, "max": max, "not": operator.not_, "and": operator.and_, "or": operator.or_},
-    **{"bit_and": operator.and_, "bit_or": operator.or_, "bit_xor": operator.xor},
+    **dict.fromkeys(("and", "bit_and"), operator.and_),
+    **dict.fromkeys(("or", "bit_or"), operator.or_),
+    "bit_xor": operator.xor,
+    "not": operator.not_,
+    "min": min,
+    "max": max,
     "floordiv": lambda a, b: a // b if b else 0,
     "floormod": lambda a, b: a % b if b else 0,
     "truncdiv": lambda a, b: abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1) if b else 0,

@@ -67,19 +67,18 @@ class ArrayView:
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner))
 
 
-def overlap_partly(a: ArrayView, b: ArrayView) -> bool:
-    """Whether two tensors share memory without being the same array. No memory is read, so any device's will do."""
+def overlap(a: ArrayView, b: ArrayView) -> bool:
+    """Whether two tensors may share memory. No memory is read, so any device's will do."""
     if a.address + a.nbytes <= b.address or b.address + b.nbytes <= a.address:
         return False
     import numpy as np
 
-    first, second = a.opaque(), b.opaque()
-    if (a.address, a.nbytes) == (b.address, b.nbytes):
-        if first.flags.c_contiguous and second.flags.c_contiguous:
-            return False
-        if (first.squeeze().shape, first.squeeze().strides) == (second.squeeze().shape, second.squeeze().strides):
-            return False
     try:
-        return bool(np.shares_memory(first, second, max_work=100_000))  # type: ignore[arg-type]
+        return bool(np.shares_memory(a.opaque(), b.opaque(), max_work=100_000))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
-        return False
+        return True
+
+
+def coincide(a: ArrayView, b: ArrayView) -> bool:
+    """Whether two tensors that overlap span the very same bytes."""
+    return (a.address, a.nbytes) == (b.address, b.nbytes)

@@ -1,0 +1,21 @@
+"""Running cubins on NVIDIA GPUs: on the device of a call's arrays, in that device's current stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tilecore.backend import Artifact
+from tilecore_cuda.runtime.driver import device_arch, is_usable
+
+__all__ = ["device_arch", "is_usable", "load"]
+
+
+def load(artifact: Artifact) -> Callable[..., Any]:
+    from tilecore_cuda.runtime import driver
+    from tilecore_cuda.runtime.launch import CudaLauncher
+    from tilecore_native import arrays, binding, calling, dlpack
+
+    driver.api()
+    bind = binding.Binder(artifact.signature, dlpack.CUDA, lambda: arrays.Device(dlpack.CUDA, driver.current_device()))
+    return calling.entry(bind, CudaLauncher(artifact))

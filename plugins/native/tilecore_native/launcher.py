@@ -1,0 +1,137 @@
+"""The native launcher: a Python builtin, made by LLVM, that checks a call, allocates and launches.
+
+It is made from one call that Python has checked, for calls whose arguments have the same Python types and device.
+Addresses, shapes and scalars may differ, and are held to the whole contract. It refuses nothing itself: it hands
+any call that it doubts to a fallback, which runs it or says what is wrong.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tilecore.ir import Buffer, Var
+from tilecore_native import arrays, contract, jit, readers
+from tilecore_native.binding import Call
+from tilecore_native.emitter import Emitter, NotNative
+
+if TYPE_CHECKING:
+    from tilecore_native.calling import Launcher
+
+_NAME = b"launch"
+_FAST_CALL_WITH_KEYWORDS = 0x82
+_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+def specialize(call: Call, args: Sequence[Any], launcher: Launcher, fallback: Callable[..., Any]) -> Callable[..., Any]:
+    """A launcher for calls like this one. It raises `NotNative` if there can be none."""
+    code = Emitter()
+    code.kept.append(launcher)
+    made = {tensor: code.slot() for tensor in call.contract.allocated}
+    for slot in made.values():
+        code.store("ptr", "null", slot)
+    code.expect("eq", "i64", "%count", len(args))
+    code.expect("eq", "ptr", "%keywords", "null")
+    _read_arguments(code, call, args)
+    _check(code, call.contract)
+    for tensor, slot in made.items():
+        _allocate(code, call, tensor, slot)
+    if call.device != arrays.HOST:
+        _find_stream(code, call)
+    _finish(code, launcher.emit(code, call), launcher, list(made.values()), len(call.outputs))
+
+    code.do("doubt:")
+    code.python("void", "PyErr_Clear")
+    _release(code, list(made.values()))
+    forwarded = ("ptr %args", "i64 %count", "ptr %keywords")
+    code.do(f"ret ptr {code.python('ptr', 'PyObject_Vectorcall', f'ptr {code.constant(fallback)}', *forwarded)}")
+    return _load(code)
+
+
+def _read_arguments(code: Emitter, call: Call, args: Sequence[Any]) -> None:
+    rules = call.contract
+    for index, (param, example) in enumerate(zip(rules.inputs, args, strict=True)):
+        value = code.load("ptr", "%args", 8 * index)
+        readers.expect_type(code, value, example)
+        if isinstance(param, Var) and not arrays.is_array(example):
+            code.words[param] = readers.read_scalar(code, value, example, param)
+        elif example is None:
+            code.words[param] = "0"
+        elif isinstance(param, Var) and param.dtype != "handle":
+            raise NotNative
+        else:
+            fields = readers.read_array(code, value, example, param in rules.signature.written)
+            code.words[param] = fields.address
+            if isinstance(param, Buffer):
+                seen = rules.seen[param]
+                code.words[seen.address] = fields.address
+                code.words.update(zip(seen.shape + seen.strides, fields.shape + fields.strides, strict=True))
+
+
+def _check(code: Emitter, rules: contract.Contract) -> None:
+    for step in rules.steps:
+        if isinstance(step, contract.Bind):
+            code.words[step.var] = code.value(step.value)
+        else:
+            code.require(code.holds(step.condition))
+    for written, other in rules.rivals:
+        code.require(code.holds(rules.plainly_compatible(written, other)))
+
+
+def _format(code: Emitter, text: str) -> str:
+    return f"ptr {code.memory(ctypes.create_string_buffer(text.encode()))}"
+
+
+def _allocate(code: Emitter, call: Call, tensor: Buffer, slot: str) -> None:
+    if tensor.strides or call.library is arrays.FOREIGN:
+        raise NotNative
+    geometry = call.contract.geometry[tensor]
+    allocator = call.library.allocator(tensor.dtype, call.device, geometry.alignment)
+    extents = [f"i64 {code.value(n)}" for n in contract.stored_shape(tensor, geometry.shape)]
+    spec = _format(code, f"(({'L' * len(extents)}))")
+    array = code.python("ptr (ptr, ptr, ...)", "PyObject_CallFunction", f"ptr {code.constant(allocator)}", spec, *extents)
+    code.store("ptr", array, slot)
+    code.expect("ne", "ptr", array, "null")
+    example = call.values[tensor].owner
+    readers.expect_type(code, array, example)
+    code.words[tensor] = readers.read_array(code, array, example, written=False).address
+
+
+def _find_stream(code: Emitter, call: Call) -> None:
+    slot, device = code.slot(), [f"i32 {number}" for number in call.device]
+    status = code.call("i32", readers.exchange_of(call.example).current_stream, *device, f"ptr {slot}")
+    code.expect("eq", "i32", status, 0)
+    code.stream = code.load("ptr", slot)
+
+
+def _release(code: Emitter, slots: list[str]) -> None:
+    for slot in slots:
+        code.python("void", "Py_DecRef", f"ptr {code.load('ptr', slot)}")
+
+
+def _finish(code: Emitter, status: str, launcher: Launcher, made: list[str], outputs: int) -> None:
+    result = code.slot()
+    with code.when(code.let(f"icmp eq i64 {status}, 0")):
+        spec = _format(code, f"[{'O' * outputs}]" if outputs > 1 else "O" * outputs)
+        objects = [f"ptr {code.load('ptr', slot)}" for slot in made[:outputs]]
+        code.store("ptr", code.python("ptr (ptr, ...)", "Py_BuildValue", spec, *objects), result)
+    with code.when(code.let(f"icmp ne i64 {status}, 0")):
+        arguments = (f"ptr {code.constant(launcher.fail)}", _format(code, "L"), f"i64 {status}")
+        code.store("ptr", code.python("ptr (ptr, ptr, ...)", "PyObject_CallFunction", *arguments), result)
+    _release(code, made)
+    code.do(f"ret ptr {code.load('ptr', result)}")
+
+
+def _load(code: Emitter) -> Callable[..., Any]:
+    body = "\n".join([*code.slots, *code.lines])
+    text = f"define ptr @launch(ptr %self, ptr %args, i64 %count, ptr %keywords) {{\n{body}\n}}"
+    loaded = jit.compile_and_load(text, ["launch"])
+    name = ctypes.cast(ctypes.c_char_p(_NAME), ctypes.c_void_p).value
+    # A `PyMethodDef`. As bytes within a tuple, it outlasts the function even when a cycle is collected.
+    definition = struct.pack("PPiP", name, loaded["launch"], _FAST_CALL_WITH_KEYWORDS, 0)
+    function: Callable[..., Any] = _new_builtin(definition, (definition, loaded, code.kept), None)
+    return function

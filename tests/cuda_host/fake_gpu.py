@@ -1,0 +1,84 @@
+"""The Python side of fake_driver.c: its records, and host arrays that claim to be on a GPU."""
+
+import ctypes
+import functools
+import json
+
+import numpy as np
+
+from tilecore_native import arrays, dlpack
+
+
+@functools.cache
+def driver():
+    library = ctypes.CDLL("libcuda.so.1")
+    library.take_launches.restype = ctypes.c_char_p
+    return library
+
+
+def install(path):
+    """Load the fake, so that it answers to the driver's name in this process."""
+    ctypes.CDLL(path)
+    arrays._KNOWN[__name__, "Array"] = Allocating()
+
+
+def launches():
+    return [json.loads(line) for line in driver().take_launches().splitlines()]
+
+
+def counter(name):
+    return ctypes.c_int.in_dll(driver(), name)
+
+
+class Plain:
+    """An array that offers only `__dlpack__`."""
+
+    def __init__(self, shape, dtype="float32", device=0):
+        self.host, self.device = np.zeros(shape, dtype), device
+        self.address = self.host.ctypes.data
+
+    def __dlpack__(self, stream=None, **options):
+        return self.host.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return dlpack.CUDA, self.device
+
+
+streams = [0, 0]  # each device's current one
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(dlpack.Tensor))
+def _describe(array, out):
+    array.capsule = array.host.__dlpack__(max_version=(1, 0))
+    out[0] = dlpack.open_capsule(array.capsule)[0]
+    out[0].device_type, out[0].device_id = dlpack.CUDA, array.device
+    return 0
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_void_p))
+def _current_stream(kind, number, out):
+    out[0] = streams[number]
+    return 0
+
+
+_TABLE = dlpack.Exchange(
+    1, 0, None, None, None, None, *(ctypes.cast(f, ctypes.c_void_p) for f in (_describe, _current_stream))
+)
+_NAME = b"dlpack_exchange_api"
+_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+
+
+class Array(Plain):
+    """An array with DLPack's C interface, as a torch tensor has."""
+
+    __dlpack_c_exchange_api__ = _capsule(ctypes.addressof(_TABLE), _NAME, None)
+
+
+class Allocating(arrays.Library):
+    def read(self, value):
+        return super().read(value)._replace(owner=value)
+
+    def allocator(self, dtype, device, alignment):
+        return lambda shape: Array(shape, str(dtype), device.number)

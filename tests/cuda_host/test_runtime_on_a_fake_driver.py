@@ -1,0 +1,205 @@
+"""What the CUDA runtime asks of the driver, through the real cuda-python and the native launcher alike."""
+
+import multiprocessing
+import pathlib
+import shutil
+import struct
+import subprocess
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import fake_gpu
+import pytest
+from fake_gpu import Array, Plain, counter, launches
+from native.handmade import signature, size, tensor, went_native
+
+from tilecore.backend import Artifact, Binary, Source
+from tilecore.context import Target
+from tilecore.errors import ArgumentError, TileError
+from tilecore.ir import build
+from tilecore_cuda import runtime
+from tilecore_cuda.isa import TensorMap
+from tilecore_cuda.plan import LaunchPlan
+from tilecore_cuda.runtime import driver
+
+n = size("n")
+X, Y = tensor("X", (n, 8)), tensor("Y", (n, 8))
+
+
+def plan(symbol, args, grid=(n,), when=build.TRUE, shared=0, **options):
+    return LaunchPlan(symbol, tuple(args), build.shape_of(grid), 128, shared, when, **options)
+
+
+def load(calling, *plans, cubin=b"any"):
+    return runtime.load(Artifact(Target("cuda", "sm_90a"), calling, Source("", plans), Binary(cubin)))
+
+
+def both_ways(kernel, *args):
+    """The launches of a call, which must be the same in Python and in native code."""
+    kernel(*args)
+    portable = launches()
+    assert went_native(kernel, *args)
+    assert launches()[-len(portable) :] == portable
+    return portable
+
+
+def the_device_is_usable_and_knows_its_architecture():
+    assert runtime.is_usable() and runtime.device_arch() == "sm_90a"
+    with driver.using(1):
+        assert runtime.device_arch() == "sm_80"
+
+
+def a_launch_gets_its_grid_arguments_and_stream():
+    gain, count = size("gain", "float32"), size("count", "int64")
+    grid = (build.ceildiv(n, 2), 3)
+    kernel = load(signature(X, gain, count), plan("k_whwh", (X, gain, count, n), grid, shared=100_000))
+    x, fake_gpu.streams[0] = Array((5, 8)), 0xABCDEF0123
+    [launch] = both_ways(kernel, x, 1.5, -2)
+    assert launch == {
+        "name": "k_whwh", "device": 0, "stream": 0xABCDEF0123, "shared": 100_000, "grid": [3, 3, 1],
+        "block": [128, 1, 1], "args": [x.address, *struct.unpack("I", struct.pack("f", 1.5)), 2**64 - 2, 5],
+    }  # fmt: skip
+    fake_gpu.streams[0] = 16
+    kernel(Array((9, 8)), 0.0, 0)
+    assert [(each["stream"], each["grid"][0]) for each in launches()] == [(16, 5)]
+
+
+def launch_attributes_and_residency_reach_the_driver():
+    room = size("room")
+    first = plan("a_h", (room,), (room,), resident=room, cluster=(2,), dependent=True)
+    second = plan("b_h", (room,), (build.minimum(room, 1000),), shared=200_000, resident=room, cooperative=True)
+    a, b = both_ways(load(signature(X), first, second), Array((5, 8)))
+    assert (a["grid"], a["args"], a["cluster"], a["dependent"]) == ([120, 1, 1], [120], [2, 1, 1], 1)
+    assert (b["grid"], b["args"], b["cooperative"], "cluster" in b) == ([264, 1, 1], [264], 1, False)
+
+
+def a_launch_is_skipped_by_its_condition_or_an_empty_grid():
+    odd = build.eq(build.floormod(n, 2), 1)
+    kernel = load(signature(X), plan("odd_", (), when=odd), plan("some_", (), (build.sub(n, 2),)))
+    for _ in range(3):
+        for rows, expected in {0: [], 1: ["odd_"], 2: [], 3: ["odd_", "some_"], 4: ["some_"]}.items():
+            kernel(Array((rows, 8)))
+            assert [each["name"] for each in launches()] == expected
+
+
+def a_descriptor_is_reused_only_for_the_same_address_and_shape():
+    m = size("m")
+    A = tensor("A", (n, m), "float16")
+    spec = TensorMap(A, (m, n), (build.mul(m, 2),), (64, 32), 128)
+    kernel, a = load(signature(A), plan("k_m", (spec,), (1,))), Array((4, 64), "float16")
+    [launch] = both_ways(kernel, a)
+    assert launch["args"] == [["float16", a.address, 128, [64, 0, 64], [4, 128, 32]]]
+    before = counter("encodings").value
+    kernel(a)
+    assert counter("encodings").value == before
+
+    b, a.host = Array((4, 64), "float16"), a.host.reshape(8, 32)
+    for array, axes in ((a, [[32, 0, 64], [8, 64, 32]]), (b, [[64, 0, 64], [4, 128, 32]])):
+        kernel(array)
+        assert launches()[-1]["args"] == [["float16", array.address, 128, *axes]]
+    for _ in range(2):
+        with pytest.raises(TileError, match=r"describing A .* strides of \(6,\) bytes"):
+            kernel(Array((4, 3), "float16"))
+    kernel(Array((1, 3), "float16"))
+    kernel(Array((0, 64), "float16"))
+    assert [each["args"][0][3:] for each in launches()] == [[[3, 0, 64], [1, 16, 32]], [[1, 0, 64], [1, 16, 32]]]
+
+
+def outputs_and_scratch_are_allocated_on_the_device_of_the_inputs():
+    scratch = tensor("S", (n,))
+    kernel = load(signature(X, Y, outputs=[1], scratch=[scratch]), plan("k_www", (X, Y, scratch)))
+    for device in (0, 1, 0, 1) * 3:
+        y = kernel(Array((3, 8), device=device))
+        [launch] = launches()
+        assert (y.device, y.host.shape, launch["device"], launch["args"][1]) == (device, (3, 8), device, y.address)
+        assert len(set(launch["args"])) == 3 and driver.current_device() == 0
+    assert went_native(kernel, Array((3, 8)))
+
+
+def a_new_thread_launches_and_keeps_no_context():
+    kernel, x = load(signature(X), plan("k_w", (X,))), Array((3, 8))
+    expected = both_ways(kernel, x)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(kernel, x).result()
+        assert thread.submit(lambda: int(driver.call("cuCtxGetCurrent"))).result() == 0
+    assert launches() == expected
+
+
+def an_array_without_the_c_interface_takes_the_default_stream():
+    kernel, x = load(signature(X), plan("k_w", (X,))), Plain((3, 8))
+    assert not went_native(kernel, x)
+    assert {(each["stream"], *each["args"]) for each in launches()} == {(0, x.address)}
+
+
+def a_refused_call_launches_nothing():
+    kernel = load(signature(X, Y), plan("a_", ()), plan("b_", (), (1, n)))
+    both_ways(kernel, Array((3, 8)), Array((3, 8)))
+    refusals = {
+        "Y: expected an array on cuda:0, as X is, got one on cuda:1": (Array((3, 8)), Array((3, 8), device=1)),
+        "X: expected an array on a CUDA device, got one on cpu": (Array((3, 8)).host, Array((3, 8))),
+        "Y: expected dtype float32, got int32": (Array((3, 8)), Array((3, 8), "int32")),
+        r"grid of \(1, 70000, 1\) blocks exceeds": (Array((70000, 8)), Array((70000, 8))),
+    }
+    for message, args in refusals.items():
+        with pytest.raises(ArgumentError, match=message):
+            kernel(*args)
+    assert launches() == []
+
+
+def the_drivers_refusals_are_explained():
+    with pytest.raises(TileError, match=r'compiled for sm_90a, but cuda:1 needs the target "cuda:sm_80"'):
+        load(signature(X), plan("k_", ()), cubin=b"hopper only")(Array((1, 8), device=1))
+    with pytest.raises(TileError, match="needs 300000 bytes of shared memory; cuda:0 has 232448"):
+        load(signature(X), plan("k_", (), shared=300_000))(Array((1, 8)))
+    kernel = load(signature(X), plan("k_", ()))
+    for _ in range(2):
+        counter("launch_status").value = 700
+        with pytest.raises(TileError, match=r"launching main failed: fake text \(FAKE_NAME\)"):
+            kernel(Array((1, 8)))
+        counter("launch_status").value = 0
+        assert went_native(kernel, Array((1, 8)))
+
+
+def run(case):
+    driver.call("cuCtxSetCurrent", driver.context(0))
+    launches()
+    try:
+        case()
+    except pytest.fail.Exception as failure:
+        raise AssertionError(str(failure)) from None
+
+
+@pytest.fixture(scope="module")
+def process(tmp_path_factory):
+    """A process of its own has the fake, so that no other test believes in a GPU."""
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    if not (headers := find_nvidia_header_directory("cudart")) or not shutil.which("cc"):
+        pytest.skip("needs a C compiler and cuda.h")
+    library, source = (
+        tmp_path_factory.mktemp("driver") / "libcuda.so.1",
+        pathlib.Path(__file__).with_name("fake_driver.c"),
+    )
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-I", headers, source, "-o", library], check=True
+    )
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), fake_gpu.install, (str(library),)) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        the_device_is_usable_and_knows_its_architecture,
+        a_launch_gets_its_grid_arguments_and_stream,
+        launch_attributes_and_residency_reach_the_driver,
+        a_launch_is_skipped_by_its_condition_or_an_empty_grid,
+        a_descriptor_is_reused_only_for_the_same_address_and_shape,
+        outputs_and_scratch_are_allocated_on_the_device_of_the_inputs,
+        a_new_thread_launches_and_keeps_no_context,
+        an_array_without_the_c_interface_takes_the_default_stream,
+        a_refused_call_launches_nothing,
+        the_drivers_refusals_are_explained,
+    ],
+)
+def test_that(process, case):
+    process.submit(run, case).result()
