@@ -1,0 +1,267 @@
+"""The `jit` decorator: kernels that are compiled when first asked for, and remembered."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+import os
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, overload
+
+import attrs
+
+from tilecore import ir
+from tilecore.compiled import CompiledKernel
+from tilecore.compiler import compile_with
+from tilecore.errors import TileError
+from tilecore.language.eager import EagerFunction, Place, strides_of
+from tilecore.language.values import Value
+from tilecore.options import CompileOptions
+
+_MISSING = inspect.Parameter.empty
+_PLAIN = frozenset((int, str, type(None)))
+
+
+def _exact(value: Any) -> Any:
+    """A key that tells apart what Python holds equal and a kernel does not, such as 1, 1.0 and True."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if isinstance(value, float):
+        return kind, value.hex()
+    if isinstance(value, tuple | list):
+        return kind, *map(_exact, value)
+    if isinstance(value, dict):
+        return kind, *map(_exact, value.items())
+    return (kind, value.expr) if isinstance(value, Value) else (kind, value)
+
+
+def _binder(function: Any, signature: inspect.Signature) -> Callable[..., tuple[Any, ...]]:
+    """A function of the same parameters that returns their values, ten times as fast as `Signature.bind`."""
+    given = signature.parameters.values()
+    bare = [p.replace(annotation=_MISSING, default=_MISSING) for p in given]
+    binder = eval(f"lambda {str(inspect.Signature(bare))[1:-1]}: ({''.join(f'{p.name}, ' for p in given)})", {})
+    defaults = [p for p in given if p.default is not _MISSING]
+    binder.__defaults__ = tuple(p.default for p in defaults if p.kind is not p.KEYWORD_ONLY)
+    binder.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind is p.KEYWORD_ONLY}
+    binder.__qualname__ = getattr(function, "__qualname__", "function")
+    return binder  # type: ignore[no-any-return]
+
+
+def _picker(positions: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
+class JitFunction:
+    """A lazy function: calling it returns the compiled kernel for its arguments.
+
+    `function`, `options` and `signature` say what was decorated; `run_time` names the parameters that are passed
+    to the kernel, of which a lazy function has none.
+    """
+
+    is_eager = False
+    run_time: tuple[str, ...] = ()
+
+    def __init__(self, function: Callable[..., Any], options: CompileOptions) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.options = function, options
+        self.signature = inspect.signature(function)
+        self._bind = _binder(function, self.signature)
+        self._kernels: dict[Any, Any] = {}
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str:
+        return self.__qualname__  # type: ignore[attr-defined, no-any-return]
+
+    def with_options(self, **changes: Any) -> JitFunction:
+        """The same function under other options, with nothing remembered."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), options=attrs.evolve(self.options, **changes), _kernels={})
+        return twin
+
+    def _remembered(self, key: Any, make: Callable[[], Any]) -> Any:
+        """What `make` gave for this key, unless the default target or a linked file has changed since."""
+        options = self.options
+        if options.target in (None, "auto") or options.link_libraries:
+            key = key, os.environ.get("TILECORE_TARGET"), *map(_stamp, options.link_libraries)
+        try:
+            found = self._kernels.get(key)
+        except TypeError as error:
+            raise TileError(
+                f"the compile-time arguments of `{self._bind.__qualname__}` must be hashable: {error}"
+            ) from None
+        return self._kernels.setdefault(key, make()) if found is None else found
+
+    def get_tir(self, *args: Any, **named: Any) -> ir.Kernel:
+        """The traced program for these arguments."""
+        traced = self.function(*args, **named)
+        if not isinstance(kernel := getattr(traced, "kernel", traced), ir.Kernel):
+            raise TileError(
+                f"`{self._bind.__qualname__}` must return a @T.prim_func, or hold a T.Kernel block itself, "
+                f"but it returned {traced!r}"
+            )
+        return kernel
+
+    def compile(self, *args: Any, **named: Any) -> CompiledKernel:
+        """The compiled kernel for these arguments."""
+        key = tuple(map(_exact, self._bind(*args, **named)))
+        return self._remembered(key, lambda: compile_with(self.get_tir(*args, **named), self.options))  # type: ignore[no-any-return]
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        return self.compile(*args, **named)
+
+    def get_kernel_source(self, *args: Any, **named: Any) -> str:
+        return self.compile(*args, **named).get_kernel_source()
+
+
+def _stamp(path: str) -> tuple[int, ...]:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class EagerJitFunction(JitFunction):
+    """An eager function: calling it compiles if need be, runs the kernel and returns its outputs."""
+
+    is_eager = True
+
+    def __init__(self, function: Callable[..., Any], options: CompileOptions, eager: EagerFunction) -> None:
+        super().__init__(function, options)
+        if options.out_idx:
+            raise TileError(f"`{function.__name__}` is eager, so it takes no out_idx: make outputs with T.empty")
+        self._eager, self.run_time = eager, eager.run_time
+        self._names = list(self.signature.parameters)
+        self._settings = _picker([k for k, name in enumerate(self._names) if name not in eager.run_time])
+
+    def _split(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The arguments that were given, and the keywords that name no parameter and so may name sizes."""
+        given = self.signature.bind_partial(*args, **{k: v for k, v in named.items() if k in self._names})
+        given.apply_defaults()
+        return given.arguments, {k: v for k, v in named.items() if k not in self._names}
+
+    def _key(self, arguments: Mapping[str, Any]) -> tuple[Any, ...]:
+        shaped = [(tuple(a.shape), a.dtype) for n in self._eager.unshaped if hasattr(a := arguments.get(n), "shape")]
+        return *(_exact(arguments.get(name, _MISSING)) for name in self._names if name not in self.run_time), *shaped
+
+    def _places(self, arguments: Mapping[str, Any]) -> dict[str, list[Place]]:
+        return self._remembered(("places", self._key(arguments)), lambda: self._eager.places(arguments))  # type: ignore[no-any-return]
+
+    def _sizes(self, arguments: Mapping[str, Any], named: Mapping[str, Any]) -> dict[str, int]:
+        places = self._places(arguments)
+        if unknown := sorted(named.keys() - places.keys()):
+            raise TileError(f"`{self._bind.__qualname__}` has no parameter or T.const size called `{unknown[0]}`")
+        sizes = {name: operator.index(value) for name, value in named.items()}
+        for name in (name for name in places if name not in sizes):
+            place = next((place for place in places[name] if arguments.get(place.param) is not None), None)
+            if place is None:
+                raise TileError(
+                    f"cannot find the size `{name}` of `{self._bind.__qualname__}`: pass it by keyword, "
+                    "or pass a tensor that has it, alone, as an extent or a stride"
+                )
+            sizes[name] = place.read(arguments[place.param])
+        return sizes
+
+    def get_tir(self, *args: Any, **named: Any) -> ir.Kernel:
+        arguments, sizes = self._split(args, named)
+        return self._eager.trace(arguments, self._sizes(arguments, sizes))[0]
+
+    def _prepare(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[CompiledKernel, tuple[str, ...]]:
+        arguments, given = self._split(args, named)
+        sizes = self._sizes(arguments, given)
+        arrays = [arguments[name] for name in self.run_time if hasattr(arguments.get(name), "__dlpack_device__")]
+        target = self.options.resolved_target(int(array.__dlpack_device__()[0]) for array in arrays)
+
+        def build() -> tuple[CompiledKernel, tuple[str, ...]]:
+            kernel, passed = self._eager.trace(arguments, sizes)
+            return compile_with(kernel, attrs.evolve(self.options, target=target)), passed
+
+        return self._remembered(("kernel", self._key(arguments), *sorted(sizes.items()), target), build)  # type: ignore[no-any-return]
+
+    def compile(self, *args: Any, **named: Any) -> CompiledKernel:
+        """The compiled kernel. Give example tensors, or the `T.const` sizes by keyword."""
+        return self._prepare(args, named)[0]
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        try:
+            given = self._bind(*args, **named)
+        except TypeError:  # perhaps sizes were passed by keyword
+            return self._call_slowly(args, named)
+        key = tuple(map(_exact, self._settings(given)))
+        return self._remembered(key, lambda: _Dispatcher(self, given))(given)
+
+    def _call_slowly(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> Any:
+        kernel, passed = self._prepare(args, named)
+        arguments = self._split(args, named)[0]
+        if missing := [name for name in passed if name not in arguments]:
+            raise TileError(f"`{self._bind.__qualname__}` needs the argument `{missing[0]}`")
+        return kernel(*(arguments[name] for name in passed))
+
+
+class _Dispatcher:
+    """An eager function's kernels for one set of compile-time values, by the sizes and the device of a call."""
+
+    def __init__(self, owner: EagerJitFunction, given: tuple[Any, ...]) -> None:
+        self._owner = owner
+        names = owner._names
+        places = owner._places(dict(zip(names, given, strict=True)))
+        self._sizes = [(names.index(found[0].param), found[0]) for found in places.values() if found]
+        self._unshaped = [names.index(name) for name in owner._eager.unshaped]
+        self._first = next((names.index(n) for n in owner.run_time if hasattr(given[names.index(n)], "shape")), 0)
+        self._kernels: dict[Any, tuple[CompiledKernel, Callable[[tuple[Any, ...]], tuple[Any, ...]]]] = {}
+
+    def __call__(self, given: tuple[Any, ...]) -> Any:
+        try:
+            sizes = [(strides_of(given[k]) if at.is_stride else given[k].shape)[at.axis] for k, at in self._sizes]
+            key = given[self._first].device, *sizes, *[(given[k].shape, given[k].dtype) for k in self._unshaped]
+        except (AttributeError, IndexError):  # an absent or unusual tensor
+            key = None
+        found = self._kernels.get(key)
+        if found is None:
+            bound = inspect.BoundArguments(self._owner.signature, dict(zip(self._owner._names, given, strict=True)))  # type: ignore[arg-type]
+            kernel, passed = self._owner._prepare(bound.args, bound.kwargs)
+            found = kernel, _picker([self._owner._names.index(name) for name in passed])
+            if key is not None:
+                self._kernels[key] = found
+        return found[0](*found[1](given))
+
+
+def _decorate(function: Any, options: CompileOptions) -> JitFunction:
+    if isinstance(function, ir.Kernel):
+        raise TileError(f"`{function.name}` is already traced; pass it to tilecore.compile, or drop @T.prim_func")
+    if not callable(function):
+        raise TileError(f"jit decorates a function, and takes its options by keyword, but got {function!r}")
+    try:
+        eager = EagerFunction(function)
+    except TileError:  # with no source to read, it can only be lazy
+        return JitFunction(function, options)
+    return EagerJitFunction(function, options, eager) if eager.is_eager else JitFunction(function, options)
+
+
+@overload
+def jit(func: Callable[..., Any], **options: Any) -> JitFunction: ...
+@overload
+def jit(func: None = None, **options: Any) -> Callable[[Callable[..., Any]], JitFunction]: ...
+def jit(
+    func: Callable[..., Any] | None = None,
+    *,
+    target_host: Any = None,
+    execution_backend: str | None = None,
+    verbose: bool | None = None,
+    debug_root_path: str | None = None,
+    **options: Any,
+) -> Any:
+    """Compile a function on demand, with the options of `tilecore.compile`, which are frozen here.
+
+    A function that returns a `@T.prim_func` is lazy: calling it gives the kernel. One that holds `T.Kernel` blocks
+    itself is eager: calling it runs them. The four named keywords are TileLang's, and change nothing.
+    """
+    frozen = CompileOptions(**options)
+    return functools.partial(_decorate, options=frozen) if func is None else _decorate(func, frozen)

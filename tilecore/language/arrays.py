@@ -1,0 +1,274 @@
+"""Buffers as programs see them: whole, sliced, or one element at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilecore import ir
+from tilecore.errors import TileError
+from tilecore.ir import build, visit
+from tilecore.ir.linear import Linear
+from tilecore.language import builder as tracer
+from tilecore.language import values
+from tilecore.language.dtypes import dtype as Dtype
+from tilecore.language.values import Value
+
+
+class Array:
+    """A buffer of any scope. Indexing it reads an element, and slicing it names a tile."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, buffer: ir.Buffer, is_local: bool = True) -> None:
+        self._buffer = buffer
+        self._launch = tracer.current().open_launch if is_local else None
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it belongs to one launch."""
+        return self._launch is not None
+
+    @property
+    def is_live(self) -> bool:
+        return self._launch is None or self._launch is tracer.current().open_launch
+
+    @property
+    def buffer(self) -> ir.Buffer:
+        if not self.is_live:
+            raise TileError(f"`{self.name}` belongs to a T.Kernel block that has ended; pass data on in a tensor")
+        return self._buffer
+
+    @property
+    def name(self) -> str:
+        return self._buffer.name
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(values.plain, self._buffer.shape))
+
+    @property
+    def strides(self) -> tuple[Any, ...]:
+        return tuple(map(values.plain, build.strides_of(self._buffer)))
+
+    @property
+    def dtype(self) -> Dtype:
+        return Dtype(self._buffer.dtype)
+
+    @property
+    def data(self) -> Value:
+        """The address of the first element."""
+        return Value(ir.Address(self.buffer, (build.ZERO,) * len(self._buffer.shape)))
+
+    def scope(self) -> str:
+        return "local.fragment" if self._buffer.scope is ir.Scope.FRAGMENT else self._buffer.scope.value
+
+    def __repr__(self) -> str:
+        return f"the buffer `{self.name}`"
+
+    def __iter__(self) -> Any:
+        raise TileError(f"cannot iterate over {self}; loop over its indices")
+
+    def __getitem__(self, key: Any) -> Any:
+        starts, lengths = _resolve(self.name, self.buffer.shape, key)
+        return Slice(self, starts, lengths) if lengths else Element(self, starts)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _assign(self[key], value)
+
+
+class Slice:
+    """A tile of a buffer. `lengths` gives the extent along each axis that was sliced."""
+
+    def __init__(self, array: Array, starts: Sequence[ir.Expr], lengths: dict[int, ir.Expr]) -> None:
+        self.array = array
+        self._starts = [Value(start) for start in starts]
+        self._lengths = {axis: Value(length) for axis, length in lengths.items()}
+
+    @property
+    def region(self) -> ir.Region:
+        starts = tuple(start.expr for start in self._starts)
+        shape = tuple(length.expr for length in self._lengths.values())
+        return ir.Region(self.array.buffer, starts, tuple(self._lengths), shape)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(values.plain, self.region.shape))
+
+    @property
+    def dtype(self) -> Dtype:
+        return self.array.dtype
+
+    def __repr__(self) -> str:
+        return f"a slice of `{self.array.name}`"
+
+    def __iter__(self) -> Any:
+        raise TileError(f"cannot iterate over {self}; loop over its indices")
+
+    def __getitem__(self, key: Any) -> Any:
+        region = self.region
+        position, lengths = _resolve(self.array.name, region.shape, key)
+        starts = build.element(region, position)
+        kept = {region.axes[axis]: length for axis, length in lengths.items()}
+        return Slice(self.array, starts, kept) if kept else Element(self.array, starts)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _assign(self[key], value)
+
+
+class Element(Value):
+    """The value read from an element. It remembers the place, which copies, atomics and `T.Ref` go by."""
+
+    def __init__(self, array: Array, indices: Sequence[ir.Expr]) -> None:
+        buffer = array.buffer
+        super().__init__(ir.Load(buffer, tuple(indices)))
+        self.array = array
+        self.is_named = False
+        self._indices = [Value(index) for index in indices]
+        launch = tracer.current().open_launch
+        if launch and buffer in launch.reducers:
+            self._made = None  # it only marks an update, and reads nothing
+
+    @property
+    def indices(self) -> tuple[ir.Expr, ...]:
+        return tuple(index.expr for index in self._indices)
+
+    def named(self, name: str) -> Element:
+        """The same place, with the value held in a variable."""
+        result = Element(self.array, self.indices)
+        held = self.expr
+        result._expr = held if isinstance(held, ir.Var) else tracer.current().let(held, name)
+        result._made, result.is_named = None, True
+        return result
+
+    def store(self, value: Any) -> None:
+        buffer, indices = self.array.buffer, self.indices
+        combiner = tracer.current().launch.reducers.get(buffer)
+        if combiner and (term := _contribution(values.expr(value), ir.Load(buffer, indices), combiner)) is not None:
+            tracer.emit(ir.Atomic(combiner, buffer, indices, build.cast(term, buffer.dtype)))
+        else:
+            tracer.emit(ir.Store(buffer, indices, values.expr(value, buffer.dtype)))
+
+    def __getitem__(self, key: Any) -> Element:
+        """A variable may be written as an array of one element."""
+        if self._indices or self.is_named or values.integer(key, "a variable's index") != 0:
+            raise TileError("a scalar cannot be indexed")
+        return Element(self.array, ())
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self[key].store(value)
+
+
+class Variable(Element):
+    """A place that a name stands for: reading the name loads from it, and assigning to the name stores."""
+
+    @property
+    def expr(self) -> ir.Expr:
+        return ir.Load(self.array.buffer, self.indices)
+
+    def read(self) -> Element:
+        return Element(self.array, self.indices)
+
+
+def _assign(place: Slice | Element, value: Any) -> None:
+    from tilecore.language import copies
+
+    if isinstance(place, Element):
+        place.store(value)
+    elif isinstance(value, Array | Slice):
+        copies.copy(value, place)
+    else:
+        copies.fill(place, value)
+
+
+def _contribution(update: ir.Expr, old: ir.Load, combiner: str) -> ir.Expr | None:
+    """What `r[i] = combine(r[i], term)` adds to a reducer; None if the new value ignores the old one."""
+
+    def uses(expr: ir.Expr) -> bool:
+        return any(load.buffer is old.buffer for load in visit.loads([expr]))
+
+    def strip(expr: ir.Expr) -> ir.Expr:
+        match expr:
+            case _ if expr is old:
+                return build.identity(combiner, expr.dtype)
+            case ir.Op("cast", (inner,), dtype):
+                return build.cast(strip(inner), dtype)
+            case ir.Op("sub", (a, b)) if combiner == "add" and not uses(b):
+                return build.sub(strip(a), b)
+            case ir.Op("select", (test, a, b)) if not uses(test):
+                return build.select(test, strip(a), strip(b))
+            case ir.Op(name, (a, b)) if name == combiner and uses(a) != uses(b):
+                rest, term = (strip(a), b) if uses(a) else (strip(b), a)
+                return term if rest is build.identity(combiner, rest.dtype) else build.op(name, rest, term)
+        raise TileError(f"until T.finalize_reducer, `{old.buffer.name}` can only be updated by its own '{combiner}'")
+
+    return strip(update) if uses(update) else None
+
+
+def difference(stop: ir.Expr, start: ir.Expr) -> ir.Expr:
+    """`stop - start`, with the terms that they share cancelled."""
+    return values.index(Linear.of(build.sub(stop, start)).expr())
+
+
+def _position(given: Any, extent: ir.Expr) -> ir.Expr:
+    position = values.index(given)
+    if (ir.static(position) or 0) < 0:
+        return build.add(extent, position)
+    return build.widen(position) if extent.dtype.bits == 64 else position
+
+
+def _resolve(name: str, shape: Sequence[ir.Expr], key: Any) -> tuple[list[ir.Expr], dict[int, ir.Expr]]:
+    """Where a subscript starts, and its length along each axis that it slices."""
+    items = list(key) if isinstance(key, tuple | list) else [key]
+    gaps = [axis for axis, item in enumerate(items) if item is Ellipsis]
+    if gaps or any(isinstance(item, slice) for item in items):
+        at = gaps[0] if gaps else len(items)
+        items[at : at + 1] = [slice(None)] * (len(shape) - len(items) + len(gaps))
+    if len(items) != len(shape):
+        raise TileError(f"`{name}` has {len(shape)} axes, but is indexed by {len(items)}")
+    starts, lengths = [], {}
+    for axis, (item, extent) in enumerate(zip(items, shape, strict=True)):
+        if not isinstance(item, slice):
+            starts.append(_position(item, extent))
+            continue
+        if item.step is not None and values.integer(item.step, "a slice's step") != 1:
+            raise TileError(f"a slice of `{name}` cannot have a step; use a T.Parallel loop")
+        start = build.ZERO if item.start is None else _position(item.start, extent)
+        lengths[axis] = difference(extent if item.stop is None else _position(item.stop, extent), start)
+        if (ir.static(lengths[axis]) or 0) < 0:
+            raise TileError(f"the slice of `{name}` ends before it starts, on axis {axis}")
+        starts.append(start)
+    return starts, lengths
+
+
+def region(given: Any) -> ir.Region:
+    """The tile that a buffer, a slice or an element stands for."""
+    if isinstance(given, Array):
+        return build.whole(given.buffer)
+    if isinstance(given, Element):
+        return build.point(given.array.buffer, given.indices)
+    if not isinstance(given, Slice):
+        raise TileError(f"expected a buffer or a part of one, but got {values.describe(given)}")
+    tile = given.region
+    if tile.buffer.scope is not ir.Scope.GLOBAL:
+        for axis, length in zip(tile.axes, tile.shape, strict=True):
+            end = (ir.static(tile.starts[axis]) or 0) + (ir.static(length) or 0)
+            if end > tile.buffer.dims[axis]:
+                raise TileError(f"{given} reaches {end} on axis {axis}, whose extent is {tile.buffer.dims[axis]}")
+    return tile
+
+
+def keeping(tile: ir.Region, positions: Sequence[int]) -> ir.Region:
+    """The tile with only some of its axes. The others must have extent 1."""
+    axes, shape = tuple(tile.axes[k] for k in positions), tuple(tile.shape[k] for k in positions)
+    return ir.Region(tile.buffer, tile.starts, axes, shape)
+
+
+def squeezed(tile: ir.Region, rank: int = 0) -> ir.Region:
+    """The tile without its axes of extent 1, leading ones first, but with no fewer than `rank`."""
+    units = [k for k, length in enumerate(tile.shape) if ir.static(length) == 1][: max(len(tile.shape) - rank, 0)]
+    return keeping(tile, [k for k in range(len(tile.shape)) if k not in units])
+
+
+def show(tile: ir.Region) -> str:
+    return f"`{tile.buffer.name}` ({' x '.join(str(values.plain(length)) for length in tile.shape) or 'one element'})"

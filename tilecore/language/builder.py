@@ -1,0 +1,246 @@
+"""The state of a trace: the open blocks, and the statements gathered in them."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import enum
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+
+from tilecore import ir
+from tilecore.errors import Loc, TileError
+from tilecore.ir import build, visit
+
+MAX_STATEMENTS = 20_000  # in one function, after trace-time loops and macros are unrolled
+MAX_TRIPS = 100_000  # of all trace-time loops together
+MAX_NESTING = 64  # run-time branches and loops; macro calls
+MAX_TILE_BYTES = 16 << 20  # of one on-chip buffer
+
+
+class ReachedLaunch(Exception):
+    """Ends the first run of an eager function, which is after the signature alone."""
+
+
+class Kind(enum.Enum):
+    HOST = enum.auto()
+    LAUNCH = enum.auto()
+    BRANCH = enum.auto()
+    LOOP = enum.auto()
+    PARALLEL = enum.auto()
+
+
+@attrs.define(eq=False)
+class Block:
+    """A body under construction."""
+
+    kind: Kind
+    parent: Block | None
+    stmts: list[ir.Stmt] = attrs.Factory(list)
+    #: Snapshots found to be needed only later, by the position in `stmts` that they precede.
+    snapshots: dict[int, list[ir.Stmt]] = attrs.Factory(dict)
+    is_open: bool = True
+    condition: ir.Expr = build.TRUE  # of a branch
+    otherwise: Block | None = None  # of a branch: its `else`
+    continued: bool = False  # of a loop: whether it holds a `continue`
+
+    @property
+    def body(self) -> ir.Body:
+        body: list[ir.Stmt] = []
+        for position in range(len(self.stmts) + 1):
+            body += self.snapshots.get(position, ())
+            body += self.stmts[position : position + 1]
+        return tuple(body)
+
+    @property
+    def is_loop(self) -> bool:
+        return self.kind in (Kind.LOOP, Kind.PARALLEL)
+
+    def outwards(self) -> Iterator[Block]:
+        block: Block | None = self
+        while block is not None:
+            yield block
+            block = block.parent
+
+
+@attrs.define(eq=False)
+class OpenLaunch:
+    """A `T.Kernel` block that is being traced. `header` is the launch so far, without its body."""
+
+    header: ir.Launch
+    thread_shape: tuple[int, ...]
+    #: Rewrites that annotations ask for. They see the whole body, wherever in it the annotation stands.
+    finishers: list[Callable[[ir.Body], ir.Body]] = attrs.Factory(list)
+    #: Every reducer's combiner, and those of the reducers that are being accumulated into just now.
+    combiners: dict[ir.Buffer, str] = attrs.Factory(dict)
+    reducers: dict[ir.Buffer, str] = attrs.Factory(dict)
+    #: What intrinsics remember from one call to the next, each under a key of its own.
+    memory: dict[object, Any] = attrs.Factory(dict)
+
+    def update(self, **fields: Any) -> None:
+        self.header = attrs.evolve(self.header, **fields)
+
+
+class Builder:
+    """Gathers one function's launches."""
+
+    def __init__(self, name: str, loc: Loc) -> None:
+        self.name = name
+        self.loc = self.origin = loc
+        self.root = self.block = Block(Kind.HOST, None)
+        self.open_launch: OpenLaunch | None = None
+        self.launches: list[ir.Launch] = []
+        self.params: dict[str, ir.Buffer | ir.Var] = {}
+        self.outputs: list[ir.Buffer] = []
+        self.scratch: list[ir.Buffer] = []
+        self.sources: list[str] = []
+        #: The values of `T.const` sizes; None in the first run of an eager function, which gathers them in `sought`.
+        self.constants: dict[str, int] | None = {}
+        self.sought: dict[str, ir.Var] = {}
+        #: Rises whenever memory may have changed, so a load is good for as long as this stands still.
+        self.epoch = 0
+        self.macro_depth = 0
+        self._homes: dict[ir.Var, Block] = {}
+        self._unnamed: set[ir.Var | ir.Buffer] = set()
+        self._statements = self._trips = 0
+
+    @property
+    def launch(self) -> OpenLaunch:
+        if self.open_launch is None:
+            raise TileError("this must stand inside a `with T.Kernel(...)` block")
+        return self.open_launch
+
+    @property
+    def in_parallel(self) -> bool:
+        return any(block.kind is Kind.PARALLEL for block in self.block.outwards())
+
+    def open(self, kind: Kind) -> Block:
+        self.block = Block(kind, self.block)
+        if sum(1 for _ in self.block.outwards()) > MAX_NESTING:
+            raise TileError(f"run-time branches and loops are nested more than {MAX_NESTING} deep")
+        self.epoch += kind is not Kind.BRANCH
+        return self.block
+
+    def close(self, block: Block) -> ir.Body:
+        if block is not self.block or block.parent is None:
+            raise TileError("a run-time branch or loop was left by an exception, so its end is unknown")
+        block.is_open, self.block = False, block.parent
+        return block.body
+
+    def declare(self, *variables: ir.Var, block: Block | None = None) -> None:
+        """Make variables visible for the rest of a block."""
+        self._homes.update(dict.fromkeys(variables, block or self.block))
+
+    def fresh(self, hint: str, dtype: ir.DType) -> ir.Var:
+        """A variable that takes the first name that the program gives it."""
+        var = ir.Var(hint, dtype)
+        self.await_name(var)
+        return var
+
+    def await_name(self, node: ir.Var | ir.Buffer) -> None:
+        self._unnamed.add(node)
+
+    def christen(self, node: ir.Expr | ir.Buffer, name: str) -> None:
+        if node in self._unnamed:
+            self._unnamed.remove(node)
+            object.__setattr__(node, "name", name)  # nobody outside the trace has seen the node yet
+
+    def require_visible(self, *exprs: ir.Expr) -> None:
+        hidden = [var for expr in exprs for var in expr.free if var not in self._homes or not self._homes[var].is_open]
+        if not hidden:
+            return
+        var = min(hidden, key=lambda var: var.name)
+        if var in self._homes:
+            raise TileError(
+                f"`{var.name}` belongs to a run-time loop, branch or T.Kernel that has ended; "
+                "carry the value out in a variable made by T.alloc_var"
+            )
+        raise TileError(f"`{var.name}` has no value here: a dynamic size must appear in a parameter's shape or strides")
+
+    def require_host(self, what: str, *exprs: ir.Expr) -> None:
+        """Refuse values that the host cannot work out before it launches."""
+        self.require_visible(*exprs)
+        if any(not expr.pure or any(self._homes[var] is not self.root for var in expr.free) for expr in exprs):
+            raise TileError(f"{what} may depend on sizes and scalar parameters, but not on what a kernel reads")
+
+    def emit(self, stmt: ir.Stmt) -> None:
+        """Append a statement, which takes the current line if it has none."""
+        if self.open_launch is None and not isinstance(stmt, ir.Assume | ir.Assert):
+            raise TileError("this must stand inside a `with T.Kernel(...)` block")
+        self.require_visible(*visit.operands(stmt))
+        self._count()
+        self.block.stmts += visit.as_body(stmt, ir.Stmt(loc=self.loc))
+        if not visit.bodies(stmt):
+            self.declare(*(var for var in visit.bound(stmt) if var not in self._homes))
+        self.epoch += not isinstance(stmt, ir.Let | ir.Assume)
+
+    def snapshot(self, expr: ir.Expr, name: str, block: Block, position: int, loc: Loc) -> ir.Var:
+        """Bind an expression's value at a position that the trace has reached, or passed."""
+        if not block.is_open:
+            raise TileError(
+                "this value was read in a run-time loop or branch that has ended; "
+                "carry it out in a variable made by T.alloc_var"
+            )
+        if self.open_launch is None or not any(outer.kind is Kind.LAUNCH for outer in block.outwards()):
+            raise TileError("a tensor's elements can be read only inside a `with T.Kernel(...)` block", loc)
+        if self.launch.reducers:
+            for load in visit.loads([expr]):
+                if load.buffer in self.launch.reducers:
+                    raise TileError(f"the reducer `{load.buffer.name}` is read before T.finalize_reducer", loc)
+        self.require_visible(expr)
+        self._count()
+        var = ir.Var(name, expr.dtype)
+        block.snapshots.setdefault(position, []).append(ir.Let(var, expr, loc=loc))
+        self.declare(var, block=block)
+        return var
+
+    def let(self, expr: ir.Expr, name: str) -> ir.Var:
+        return self.snapshot(expr, name, self.block, len(self.block.stmts), self.loc)
+
+    def count_trip(self) -> None:
+        self._trips += 1
+        if self._trips > MAX_TRIPS:
+            raise TileError(f"trace-time loops ran more than {MAX_TRIPS} times; use T.serial for a run-time loop")
+
+    def _count(self) -> None:
+        self._statements += 1
+        if self._statements > MAX_STATEMENTS:
+            raise TileError(
+                f"the function unrolls to more than {MAX_STATEMENTS} statements; "
+                "loop with T.serial or range rather than over a list"
+            )
+
+
+_CURRENT: contextvars.ContextVar[Builder | None] = contextvars.ContextVar("builder", default=None)
+
+active = _CURRENT.get
+
+
+def current() -> Builder:
+    builder = _CURRENT.get()
+    if builder is None:
+        raise TileError("this can be used only while a kernel is traced, under @T.prim_func or @tilecore.jit")
+    return builder
+
+
+def emit(stmt: ir.Stmt) -> None:
+    """Append a statement to the kernel that is being traced."""
+    current().emit(stmt)
+
+
+@contextlib.contextmanager
+def tracing(builder: Builder) -> Iterator[None]:
+    """Direct the language to a builder, and give each mistake the line that was being traced."""
+    token = _CURRENT.set(builder)
+    try:
+        yield
+    except TileError as error:
+        error.loc = error.loc or builder.loc
+        error.args = (error.message, error.loc)
+        raise
+    except (TypeError, NameError, AttributeError, LookupError, ArithmeticError) as error:
+        raise TileError(f"{type(error).__name__}: {error}", builder.loc) from error
+    finally:
+        _CURRENT.reset(token)

@@ -1,0 +1,205 @@
+"""Scalar functions. Those on Python integers alone give Python integers."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tilecore.errors import TileError
+from tilecore.ir import build, ops
+from tilecore.ir.dtypes import FLOAT32
+from tilecore.language import values
+from tilecore.language.arrays import Array
+from tilecore.language.dtypes import element_type
+from tilecore.language.values import Value, apply, cast
+
+
+def _folded(result: Value, *args: Any) -> Any:
+    return result.value if all(type(arg) is int for arg in args) and result.dtype.is_integer else result
+
+
+def _function(op: str) -> Callable[..., Any]:
+    def function(*args: Any) -> Any:
+        if len(args) != (arity := ops.OPS[op].arity):
+            raise TileError(f"{op} takes {arity} operands, not {len(args)}")
+        return _folded(apply(op, *args), *args)
+
+    function.__name__ = function.__qualname__ = op
+    return function
+
+
+exp, exp2, expm1, log, log2, log10, log1p = map(_function, ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p"))
+sin, cos, tan, sinh, cosh, tanh = map(_function, ("sin", "cos", "tan", "sinh", "cosh", "tanh"))
+asin, acos, atan, atan2, erf = map(_function, ("asin", "acos", "atan", "atan2", "erf"))
+sqrt, rsqrt, abs, copysign, fmod, fma = map(_function, ("sqrt", "rsqrt", "abs", "copysign", "fmod", "fma"))
+isnan, isinf, isfinite, popcount, clz = map(_function, ("isnan", "isinf", "isfinite", "popcount", "clz"))
+floordiv, floormod, truncdiv, truncmod = map(_function, ("floordiv", "floormod", "truncdiv", "truncmod"))
+bitwise_and, bitwise_or, bitwise_xor, bitwise_not = map(_function, ("bit_and", "bit_or", "bit_xor", "bit_not"))
+shift_left, shift_right = map(_function, ("shl", "shr"))
+
+
+def _rounding(op: str) -> Callable[[Any], Any]:
+    return lambda x: apply(op, x) if values.expr(x).dtype.is_float else x
+
+
+floor, ceil, trunc, nearbyint = map(_rounding, ("floor", "ceil", "trunc", "round"))
+
+
+def round(x: Any, rounding_mode: str = "ties-to-even") -> Any:
+    """The nearest whole number. Ties go to the even one, or with "ties-away-from-zero" outwards."""
+    if rounding_mode not in ("ties-to-even", "ties-away-from-zero"):
+        raise TileError(f"rounding_mode is 'ties-to-even' or 'ties-away-from-zero', not {rounding_mode!r}")
+    if rounding_mode == "ties-to-even" or not values.expr(x).dtype.is_float:
+        return nearbyint(x)
+    return values.select(abs(x - trunc(x)) == 0.5, trunc(x) + copysign(1, x), nearbyint(x))
+
+
+def _exact(op: str) -> Callable[..., Value]:
+    arity = ops.OPS[op].arity
+
+    def function(*args: Any, rounding_mode: str = "rn") -> Value:
+        """Correctly rounded to nearest even, never fused with a neighbour, and left alone by fast math."""
+        if (*args[arity:], rounding_mode)[0] != "rn":
+            raise TileError(f"only the rounding mode 'rn' is supported, not {(*args[arity:], rounding_mode)[0]!r}")
+        return apply(op, *args[:arity])
+
+    return function
+
+
+ieee_add, ieee_sub, ieee_mul, ieee_fdiv = map(_exact, ("ieee_add", "ieee_sub", "ieee_mul", "ieee_div"))
+ieee_fsqrt, ieee_fmaf = map(_exact, ("ieee_sqrt", "fma"))
+
+
+def ieee_frcp(x: Any, rounding_mode: str = "rn") -> Value:
+    """`1 / x`, correctly rounded."""
+    return ieee_fdiv(1, x, rounding_mode)
+
+
+def ieee_frsqrt(x: Any) -> Value:
+    """`1 / sqrt(x)`, rounded from float64."""
+    return cast(ieee_frcp(ieee_fsqrt(cast(x, "float64"))), values.expr(x).dtype)
+
+
+def max(a: Any, b: Any, *more: Any) -> Any:
+    """The greatest operand, ignoring NaN."""
+    return _folded(functools.reduce(functools.partial(apply, "max"), (b, *more), a), a, b, *more)
+
+
+def min(a: Any, b: Any, *more: Any) -> Any:
+    """The least operand, ignoring NaN."""
+    return _folded(functools.reduce(functools.partial(apply, "min"), (b, *more), a), a, b, *more)
+
+
+def clamp(dst: Any, min_val: Any, max_val: Any) -> Any:
+    """The value, brought within two bounds."""
+    return min(max(dst, min_val), max_val)
+
+
+def ceildiv(a: Any, b: Any) -> Any:
+    """`(a + b - 1) // b`: the quotient rounded up, for positive `b`."""
+    return floordiv(a + (b - 1), b)
+
+
+def pow(x: Any, y: Any) -> Value:
+    return values.power(x, y)
+
+
+def exp10(x: Any) -> Value:
+    return apply("pow", 10, x)
+
+
+def sigmoid(x: Any) -> Value:
+    """`1 / (1 + exp(-x))`, worked out in float32 for narrower types."""
+    dtype = values.common_type([values.operand(x)])
+    wide = cast(x, dtype if dtype == "float64" else FLOAT32)
+    return cast(1 / (1 + exp(-wide)), dtype if dtype.is_float else FLOAT32)
+
+
+def infinity(dtype: Any) -> Value:
+    """Positive infinity, or the greatest value of a type that has none."""
+    element = element_type(dtype)
+    return cast(math.inf if element.is_float else element.limits[1], element)
+
+
+def max_value(dtype: Any) -> Value:
+    """A type's greatest finite value."""
+    from tilecore.ir.semantics import largest_finite
+
+    element = element_type(dtype)
+    return cast(largest_finite(element) if element.is_float else element.limits[1], element)
+
+
+def min_value(dtype: Any) -> Value:
+    """A type's least finite value."""
+    element = element_type(dtype)
+    return -max_value(element) if element.is_float else cast(element.limits[0], element)
+
+
+def Cast(dtype: Any, value: Any) -> Value:
+    """`T.cast`, with the type first."""
+    return cast(value, dtype)
+
+
+def reinterpret(value: Any, dtype: Any) -> Value:
+    """The same bits as another type of the same width. The type may also come first."""
+    if isinstance(value, str):
+        value, dtype = dtype, value
+    source, target = values.expr(value), element_type(dtype)
+    if source.dtype.bits != target.bits:
+        raise TileError(f"cannot reinterpret the {source.dtype.bits} bits of a {source.dtype} as a {target}")
+    return Value(build.bitcast(source, target))
+
+
+def if_then_else(cond: Any, t: Any, f: Any) -> Any:
+    """`t` where the condition holds, and otherwise `f`. Only the chosen side is evaluated."""
+    return _folded(values.select(cond, t, f), t, f) if not isinstance(cond, Value) else values.select(cond, t, f)
+
+
+def Select(condition: Any, true_value: Any, false_value: Any) -> Value:
+    """As `T.if_then_else`, but both sides may be evaluated."""
+    return values.select(condition, true_value, false_value)
+
+
+def And(*conditions: Any) -> Value:
+    return Value(build.all_of(map(values.condition, conditions)))
+
+
+def Or(*conditions: Any) -> Value:
+    return Value(functools.reduce(functools.partial(build.op, "or"), map(values.condition, conditions), build.FALSE))
+
+
+def Not(condition: Any) -> Value:
+    return Value(build.negate(values.condition(condition)))
+
+
+def _elements(buffer: Any) -> list[Any]:
+    shape = [values.integer(extent, "the extent") for extent in buffer.shape]
+    return [buffer[index_to_coordinates(position, shape)] for position in range(math.prod(shape))]
+
+
+def any_of(buffer: Any) -> Value:
+    """Whether any element of a small buffer or slice is true."""
+    return functools.reduce(Or, _elements(buffer), Or())
+
+
+def all_of(buffer: Any) -> Value:
+    """Whether every element of a small buffer or slice is true."""
+    return functools.reduce(And, _elements(buffer), And())
+
+
+def index_to_coordinates(index: Any, shape: Any) -> list[Any]:
+    """The indices of the element at a row-major position."""
+    return [values.plain(part) for part in build.unflatten(values.index(index), values.extents(shape))]
+
+
+def dp4a(A: Any, B: Any, C: Any) -> None:
+    """Add to the element `C` the dot product of the four elements that start at `A` and at `B`."""
+
+    def lane(start: Any, k: int) -> Value:
+        *outer, last = (0,) * len(start.shape) if isinstance(start, Array) else start.indices
+        return cast((start if isinstance(start, Array) else start.array)[*outer, values.apply("add", last, k)], "int32")
+
+    total = C[0] if isinstance(C, Array) else C
+    total.store(sum((lane(A, k) * lane(B, k) for k in range(4)), total))

@@ -1,0 +1,169 @@
+"""A traced function's local names. Each has the meaning that it has in Python, or its use is refused.
+
+The body runs once, so a name holds one value, while at run time its value could depend on the path taken.
+That happens in two ways: it is read after a branch or loop that rebinds it, or a loop both reads the value that
+it had on entry and rebinds it. Each binding records its block, and both cases are found from that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from tilecore import ir
+from tilecore.errors import Loc, TileError
+from tilecore.ir.dtypes import INT32
+from tilecore.language import values
+from tilecore.language.arrays import Array, Element, Slice, Variable
+from tilecore.language.builder import Block, Builder, Kind
+from tilecore.language.values import Value
+
+_INLINE_SIZE = 64
+
+
+@attrs.define(eq=False)
+class _Binding:
+    value: Any
+    block: Block
+    loc: Loc
+    earlier: _Binding | None  # what the name holds where this binding did not run
+    read_in: Block | None = None  # the outermost loop, entered since, that has read it
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if isinstance(a, Value) and isinstance(b, Value):
+        return not isinstance(a, Element) and not isinstance(b, Element) and a._expr is b._expr and a._expr.pure
+    if type(a) is type(b) and isinstance(a, tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return type(a) is type(b) and isinstance(a, int | float | str) and repr(a) == repr(b)
+
+
+def _varies(value: Any) -> bool:
+    """Whether a value could differ from one run of its assignment to the next."""
+    if isinstance(value, tuple | list):
+        return any(map(_varies, value))
+    if isinstance(value, Value):
+        return not isinstance(value, Variable) and not isinstance(value._expr, ir.Const)
+    return isinstance(value, Slice)
+
+
+def _refusal(name: str, rebound: Loc, where: str) -> TileError:
+    return TileError(
+        f"`{name}` is assigned at line {rebound.line}, {where}. A plain name cannot carry a value across run-time "
+        f"control flow: declare `{name} = T.alloc_var(dtype, init)` before the branch or loop, or use another name"
+    )
+
+
+class Names:
+    """The rewritten function reads and assigns its locals as `names["x"]`."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self._bindings: dict[str, _Binding] = {}
+
+    def _candidates(self, name: str) -> Iterator[_Binding]:
+        """The bindings that may have run last, latest first. The final one may be sure to have run."""
+        binding = self._bindings.get(name)
+        while binding is not None:
+            yield binding
+            binding = None if binding.block.is_open else binding.earlier
+
+    def _outermost_loop(self, since: Block) -> Block | None:
+        before = set(since.outwards())
+        loops = [block for block in self.builder.block.outwards() if block.is_loop and block not in before]
+        return loops[-1] if loops else None
+
+    def _lookup(self, name: str) -> Any:
+        latest = self._bindings.get(name)
+        if latest is not None and latest.block is self.builder.block:
+            return latest.value
+        candidates = list(self._candidates(name))
+        # What the `if` side of a branch binds is unseen by its `else`, unless a loop comes round again.
+        reaching = [b for b in candidates if not any(o.otherwise and o.otherwise.is_open for o in b.block.outwards())]
+        if not reaching:
+            raise TileError(f"`{name}` is read before it is assigned")
+        oldest = reaching[-1]
+        loop = self._outermost_loop(oldest.block)
+        for binding in candidates:
+            if (loop or binding in reaching) and not _same(binding.value, oldest.value):
+                raise _refusal(name, binding.loc, "in a run-time branch or loop that has ended")
+            binding.read_in = loop or binding.read_in
+        if not oldest.block.is_open and _varies(oldest.value):
+            raise _refusal(name, oldest.loc, "in a run-time branch or loop that has ended")
+        return oldest.value
+
+    def __getitem__(self, name: str) -> Any:
+        value = self._lookup(name)
+        return value.read() if isinstance(value, Variable) else value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        place = self._variable(name)
+        if place is not None and values.is_scalar(value) and not isinstance(value, Variable):
+            place.store(value)
+        else:
+            self.bind(name, value)
+
+    def __delitem__(self, name: str) -> None:
+        self._lookup(name)
+        del self._bindings[name]
+
+    def _variable(self, name: str) -> Variable | None:
+        """The variable that an assignment to the name stores into."""
+        candidates = list(self._candidates(name))
+        if candidates and candidates[-1].block.is_open:
+            value = candidates[-1].value
+            if isinstance(value, Variable) and value.array.is_live:
+                return self._lookup(name)  # type: ignore[no-any-return]
+        return None
+
+    def bind(self, name: str, value: Any) -> None:
+        """Give the name a new value, even if it stands for a variable."""
+        value = self._settled(name, value)
+        block = next(block for block in self.builder.block.outwards() if block.kind is not Kind.LAUNCH)
+        for binding in self._candidates(name):
+            if binding.read_in and binding.read_in.is_open and not _same(binding.value, value):
+                raise _refusal(name, self.builder.loc, "in a run-time loop that has read its earlier value")
+        earlier = self._bindings.get(name)
+        while earlier is not None and block in earlier.block.outwards():
+            earlier = earlier.earlier
+        self._bindings[name] = _Binding(value, block, self.builder.loc, earlier)
+
+    def _settled(self, name: str, value: Any) -> Any:
+        """The value as a name holds it: computed once, unless it is index arithmetic, which passes should see."""
+        builder = self.builder
+        if isinstance(value, Array | Variable):
+            builder.christen((value if isinstance(value, Array) else value.array)._buffer, name)
+            return value
+        if not isinstance(value, Value):
+            return value
+        expr = value.expr
+        if isinstance(expr, ir.Const):
+            return expr.value if expr.dtype == INT32 else value
+        builder.christen(expr, name)
+        if builder.open_launch is None and expr.pure:
+            return value
+        if isinstance(value, Element):
+            return value.named(name)
+        inline = expr.pure and not expr.dtype.is_float and expr.size < _INLINE_SIZE
+        if inline or isinstance(expr, ir.Var):
+            return value
+        if isinstance(expr, ir.Address):
+            return Value(ir.Address(expr.buffer, tuple(i if i.pure else builder.let(i, name) for i in expr.indices)))
+        return Value(builder.let(expr, name))
+
+    def changing(self, name: str | None, target: Any) -> Any:
+        """Pass on an object that is about to be changed in place, unless run-time control flow would decide that."""
+        if isinstance(target, Value | Array | Slice):
+            return target
+        home = self._bindings[name].block if name in self._bindings else self.builder.root
+        block = next(block for block in self.builder.block.outwards() if block.kind is not Kind.LAUNCH)
+        if block is not home:
+            raise TileError(
+                f"a Python {type(target).__name__} is changed in a run-time branch or loop, which would happen "
+                "once, whatever the condition or the count; use T.alloc_local or T.alloc_var"
+            )
+        return target

@@ -1,0 +1,416 @@
+"""Rewrites a function's source so that running it traces it.
+
+The result takes one argument, a `functions.Frame`, written `f` here. Locals live in the frame, and
+control flow asks it what to do:
+
+    if x > 0:                   b = f.Branch(f["x"] > 0)
+        y = x and z             if b.then(): f["y"] = f.both(f["x"], lambda: f["z"])
+                                if b.otherwise(): pass
+                                b.end()
+
+Nested functions keep their own statements and locals, but read the outer locals through the frame.
+"""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import copy
+import functools
+import inspect
+import linecache
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import attrs
+
+from tilecore.errors import Loc, TileError
+
+FRAME = "__frame__"
+N = TypeVar("N", bound=ast.AST)
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_MUTATORS = ("append", "extend", "insert", "pop", "remove", "add", "update", "clear", "reverse", "sort")
+
+
+def own_nodes(roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """The nodes of one scope: nested functions and classes, but not what they hold."""
+    stack = list(roots)
+    while stack:
+        node = stack.pop()
+        yield node
+        if isinstance(node, ast.comprehension):
+            stack += [node.iter, *node.ifs]
+        elif not isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
+            stack += ast.iter_child_nodes(node)
+
+
+def _defined(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        return [(alias.asname or alias.name).partition(".")[0] for alias in node.names]
+    return [node.name] if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) else []
+
+
+def _locals(scope: Any) -> set[str]:
+    if isinstance(scope, _COMPREHENSIONS):
+        return {n.id for loop in scope.generators for n in ast.walk(loop.target) if isinstance(n, ast.Name)}
+    names, outer = set(), set()
+    if isinstance(scope, _FUNCTIONS):
+        given = scope.args
+        names = {a.arg for a in (*given.posonlyargs, *given.args, *given.kwonlyargs, given.vararg, given.kwarg) if a}
+    for node in own_nodes(scope.body if isinstance(scope.body, list) else [scope.body]):
+        names.update(_defined(node))
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            names.add(node.id)
+        elif isinstance(node, ast.Global | ast.Nonlocal):
+            outer.update(node.names)
+    return names - outer
+
+
+def _name(identifier: str, store: bool = False) -> ast.Name:
+    return ast.Name(identifier, ast.Store() if store else ast.Load())
+
+
+def _call(owner: str, method: str, *args: ast.expr | str | int | None) -> ast.Call:
+    nodes = [arg if isinstance(arg, ast.expr) else ast.Constant(arg) for arg in args]
+    return ast.Call(ast.Attribute(_name(owner), method, ast.Load()), nodes, [])
+
+
+def _parameters(*names: str) -> ast.arguments:
+    return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
+
+
+def _thunk(body: ast.expr, *parameters: str) -> ast.Lambda:
+    return ast.Lambda(_parameters(*parameters), body)
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, own: set[str], inherited: frozenset[str]) -> None:
+        self.own, self.inherited = own, inherited - own
+        self.traced = True  # false within nested functions, whose statements stay plain Python
+        self.loops: list[str] = []
+        self.count = 0
+
+    def temporary(self) -> str:
+        self.count += 1
+        return f"__{self.count}__"
+
+    def body(self, stmts: list[ast.stmt]) -> list[ast.stmt]:
+        result: list[ast.stmt] = []
+        for stmt in stmts:
+            new = self.visit(stmt)
+            new = [ast.Expr(_call(FRAME, "at", stmt.lineno)), *(new if isinstance(new, list) else [new])]
+            new += [ast.Expr(_call(FRAME, "bind", name, _name(name))) for name in _defined(stmt) if name in self.own]
+            result += [ast.copy_location(node, stmt) for node in new]
+        return result or [ast.Pass()]
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, (*_FUNCTIONS, *_COMPREHENSIONS, ast.ClassDef)):
+            return self.nested(node)
+        if isinstance(node, ast.stmt) and not self.traced and not isinstance(node, ast.Nonlocal):
+            return self.generic_visit(node)
+        new = super().visit(node)
+        return ast.copy_location(new, node) if isinstance(new, ast.AST) else new
+
+    def nested(self, node: Any) -> Any:
+        """Visit a scope. Its defaults, annotations, decorators and first iterable belong to the scope outside."""
+        inner = copy.copy(self)
+        hidden = _locals(node)
+        inner.own, inner.inherited, inner.traced = self.own - hidden, self.inherited - hidden, False
+        if isinstance(node, _COMPREHENSIONS):
+            first, node.generators[0].iter = self.visit(node.generators[0].iter), ast.Constant(None)
+            inner.generic_visit(node)
+            node.generators[0].iter = first
+        elif isinstance(node, ast.Lambda):
+            node.args, node.body = self.visit(node.args), inner.visit(node.body)
+        else:
+            body, node.body = node.body, []
+            self.generic_visit(node)
+            # Naming the frame puts it in the closure, where a nested macro finds the outer locals.
+            node.body = [*map(inner.visit, body), ast.copy_location(ast.Expr(_name(FRAME)), node)]
+        return node
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if node.id in self.own:
+            return ast.Subscript(_name(FRAME), ast.Constant(node.id), node.ctx)
+        if node.id in self.inherited:
+            return ast.Subscript(_call(FRAME, "owner", node.id), ast.Constant(node.id), node.ctx)
+        return node
+
+    def visit_Nonlocal(self, node: ast.Nonlocal) -> ast.stmt:
+        node.names = [name for name in node.names if name not in self.own | self.inherited]
+        return node if node.names else ast.Pass()
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.AST:
+        if node.target.id not in self.own:
+            return self.generic_visit(node)
+        return _call(FRAME, "assigned", node.target.id, self.visit(node.value))
+
+    def changing(self, target: ast.expr) -> ast.expr:
+        root = target
+        while isinstance(root, ast.Subscript | ast.Attribute):
+            root = root.value
+        return _call(FRAME, "changing", root.id if isinstance(root, ast.Name) else None, self.visit(target))
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        if isinstance(node.ctx, ast.Load) or not self.traced:
+            return self.generic_visit(node)
+        return ast.Subscript(self.changing(node.value), self.visit(node.slice), node.ctx)
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if isinstance(node.ctx, ast.Load) or not self.traced:
+            return self.generic_visit(node)
+        return ast.Attribute(self.changing(node.value), node.attr, node.ctx)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        match node:
+            case ast.Call(ast.Attribute(attr="if_then_else") | ast.Name("if_then_else"), [test, yes, no], []) if (
+                not any(isinstance(arg, ast.Starred) for arg in node.args)
+            ):
+                arms = _thunk(self.visit(yes)), _thunk(self.visit(no))
+                return _call(FRAME, "call_lazily", self.visit(node.func), self.visit(test), *arms)
+            case ast.Call(ast.Attribute(ast.Name(name) as owner, method)) if method in _MUTATORS and name in self.own:
+                node.func = ast.Constant(None)
+                self.generic_visit(node)
+                node.func = ast.Attribute(_call(FRAME, "calling", name, self.visit(owner)), method, ast.Load())
+                return node
+        return self.generic_visit(node)
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        method = "both" if isinstance(node.op, ast.And) else "either"
+        first, *rest = map(self.visit, node.values)
+        return functools.reduce(lambda left, right: _call(FRAME, method, left, _thunk(right)), rest, first)  # type: ignore[no-any-return]
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if isinstance(node.op, ast.Not):
+            return _call(FRAME, "negation", self.visit(node.operand))
+        return self.generic_visit(node)
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        test, yes, no = map(self.visit, (node.test, node.body, node.orelse))
+        return _call(FRAME, "choose", test, _thunk(yes), _thunk(no))
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        def compare(left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
+            if not isinstance(op, ast.In | ast.NotIn):
+                return ast.Compare(left, [op], [right])
+            test = _call(FRAME, "contains", left, right)
+            return test if isinstance(op, ast.In) else _call(FRAME, "negation", test)
+
+        self.generic_visit(node)
+        if len(node.ops) == 1:
+            return compare(node.left, node.ops[0], node.comparators[0])
+        links = [
+            ast.Tuple([_thunk(compare(_name("a"), op, _name("b")), "a", "b"), _thunk(right)], ast.Load())
+            for op, right in zip(node.ops, node.comparators, strict=True)
+        ]
+        return _call(FRAME, "chain", node.left, *links)
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> Any:
+        target = node.target
+        self.generic_visit(node)
+        if isinstance(target, ast.Name) and target.id in self.own:  # `items += [x]` changes a list in place
+            return [ast.Expr(_call(FRAME, "calling", target.id, self.visit(_name(target.id)))), node]
+        return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
+        annotation = _thunk(self.visit(node.annotation))
+        if node.value is not None:
+            return ast.Assign([self.visit(node.target)], _call(FRAME, "typed", annotation, self.visit(node.value)))
+        if isinstance(node.target, ast.Name):
+            return ast.Expr(_call(FRAME, "declare", node.target.id, annotation))
+        return ast.Pass()
+
+    def visit_Assert(self, node: ast.Assert) -> ast.stmt:
+        return ast.Expr(_call(FRAME, "check", self.visit(node.test), _thunk(self.visit(node.msg or ast.Constant("")))))
+
+    def visit_Return(self, node: ast.Return) -> Any:
+        leave = ast.Return(self.visit(node.value) if node.value else None)
+        return ast.If(_call(FRAME, "may_return", node.value is not None), [leave], [])
+
+    def visit_Raise(self, node: ast.Raise) -> Any:
+        return [ast.Expr(_call(FRAME, "may_raise")), self.generic_visit(node)]
+
+    def visit_If(self, node: ast.If) -> list[ast.stmt]:
+        branch = self.temporary()
+        return [
+            ast.Assign([_name(branch, store=True)], _call(FRAME, "Branch", self.visit(node.test))),
+            ast.If(_call(branch, "then"), self.body(node.body), []),
+            ast.If(_call(branch, "otherwise"), self.body(node.orelse), []),
+            ast.Expr(_call(branch, "end")),
+        ]
+
+    def target(self, node: ast.expr) -> ast.expr:
+        """The target of a `for` or a `with`, which rebinds its names rather than storing to variables."""
+        if isinstance(node, ast.Name) and node.id in self.own:
+            return ast.Subscript(ast.Attribute(_name(FRAME), "targets", ast.Load()), ast.Constant(node.id), node.ctx)
+        if isinstance(node, ast.Tuple | ast.List):
+            return ast.Tuple(list(map(self.target, node.elts)), node.ctx)
+        return self.visit(node)  # type: ignore[no-any-return]
+
+    def loop(self, node: ast.For | ast.While, method: str, source: ast.expr, target: ast.expr) -> list[ast.stmt]:
+        loop = self.temporary()
+        self.loops.append(loop)
+        body = self.body(node.body)
+        self.loops.pop()
+        otherwise = [ast.Expr(_call(loop, "require_unrolled")), *self.body(node.orelse)] if node.orelse else []
+        return [
+            ast.Assign([_name(loop, store=True)], _call(FRAME, "Iteration")),
+            ast.For(target, _call(loop, method, source), body, otherwise),
+            ast.Expr(_call(loop, "end")),
+        ]
+
+    def visit_For(self, node: ast.For) -> list[ast.stmt]:
+        source = self.visit(node.iter)
+        match source:
+            case ast.Call(ast.Name("range"), args, []):
+                source = _call(FRAME, "call_range", source.func, *args)
+        return self.loop(node, "over", source, self.target(node.target))
+
+    def visit_While(self, node: ast.While) -> list[ast.stmt]:
+        endless = isinstance(node.test, ast.Constant) and node.test.value
+        test = ast.Attribute(_name(FRAME), "FOREVER", ast.Load()) if endless else self.visit(node.test)
+        return self.loop(node, "during", _thunk(test), _name(self.temporary(), store=True))
+
+    def visit_Break(self, node: ast.Break) -> ast.stmt:
+        return ast.If(_call(self.loops[-1], "jump", "break"), [node], [])
+
+    def visit_Continue(self, node: ast.Continue) -> ast.stmt:
+        return ast.If(_call(self.loops[-1], "jump", "continue"), [node], [])
+
+    def visit_With(self, node: ast.With) -> ast.stmt:
+        items = [
+            ast.withitem(self.visit(item.context_expr), item.optional_vars and self.target(item.optional_vars))
+            for item in node.items
+        ]
+        return ast.With(items, self.body(node.body))
+
+    def generic_visit(self, node: ast.AST) -> Any:
+        if not self.traced or not isinstance(node, ast.Try | ast.ExceptHandler | ast.match_case):
+            return super().generic_visit(node)
+        bodies = {name: body for name in ("body", "orelse", "finalbody") if (body := getattr(node, name, None))}
+        for name in bodies:
+            setattr(node, name, [])
+        super().generic_visit(node)
+        for name, body in bodies.items():
+            setattr(node, name, self.body(body))
+        return node
+
+
+@attrs.frozen(cache_hash=True)
+class Source:
+    """A function's text, padded to stand at its own lines."""
+
+    text: str
+    loc: Loc
+    class_name: str | None
+    flags: int
+
+    def parse(self) -> ast.FunctionDef:
+        node = ast.parse(self.text, self.loc.file).body[0]
+        node = node.body[0] if isinstance(node, ast.If) else node
+        if not isinstance(node, ast.FunctionDef):
+            raise SyntaxError
+        return node
+
+
+_SOURCES: dict[int, tuple[types.CodeType, Source]] = {}
+
+
+def source_of(function: Any) -> Source:
+    code = getattr(function, "__code__", None)
+    if code is None:
+        raise TileError(f"expected a function written with `def`, but got {function!r}")
+    if id(code) in _SOURCES:
+        return _SOURCES[id(code)][1]
+    loc = Loc(code.co_filename, code.co_firstlineno)
+    linecache.checkcache(loc.file)
+    lines = inspect.getblock(linecache.getlines(loc.file, function.__globals__)[loc.line - 1 :] or [""])
+    padding = "\n" * (loc.line - 2) + "if 1:\n" if lines and lines[0][:1].isspace() else "\n" * (loc.line - 1)
+    scopes = code.co_qualname.split(".")[:-1]
+    classes = [name for name, after in zip(scopes, [*scopes[1:], ""], strict=False) if "<locals>" not in (name, after)]
+    flags = code.co_flags & __future__.annotations.compiler_flag
+    source = Source(padding + "".join(lines), loc, classes[-1] if classes else None, flags)
+    if f"def {code.co_name}" not in " ".join(source.text.split()) and code.co_name.isascii():
+        raise TileError(
+            f"the source of `{code.co_name}` cannot be read; define kernels with `def`, in a file or a notebook", loc
+        )
+    if len(_SOURCES) > 4096:
+        _SOURCES.clear()
+    _SOURCES[id(code)] = code, source  # holding the code keeps its id from being used again
+    return source
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(
+    source: Source, free: tuple[str, ...], inherited: frozenset[str]
+) -> tuple[types.CodeType, frozenset[str]]:
+    function = source.parse()
+    captures = (ast.ExceptHandler, ast.MatchAs, ast.MatchStar)
+    own = _locals(function) - {node.name for node in own_nodes(function.body) if isinstance(node, captures)}
+    function.body = _Rewriter(own, inherited).body(function.body)
+    function.args, function.decorator_list, function.returns = _parameters(FRAME), [], None
+    # The wrappers are never run. They make the same names free as in the original, and mangle private ones alike.
+    module = ast.parse(f"def outer({', '.join(free)}):\n class {source.class_name or '_'}: pass")
+    module.body[0].body[0].body = [function]  # type: ignore[attr-defined]
+    if function.name not in free:
+        function.name = f"<{function.name}>"
+    code = compile(ast.fix_missing_locations(module), source.loc.file, "exec", source.flags, dont_inherit=True)
+    for _ in range(3):
+        code = next(item for item in code.co_consts if isinstance(item, types.CodeType))
+    return code, frozenset(own)
+
+
+def enclosing_variables(function: Any) -> dict[str, Any]:
+    """What postponed annotations may name. Python keeps these out of the closure, so they are read from the stack."""
+    found: dict[str, Any] = {}
+    code = function.__code__
+    frame: types.FrameType | None = sys._getframe(1) if code.co_flags & __future__.annotations.compiler_flag else None
+    while frame is not None:
+        if frame.f_locals is not frame.f_globals and any(item is code for item in frame.f_code.co_consts):
+            found, code = {**frame.f_locals, **found}, frame.f_code
+        frame = frame.f_back
+    return found
+
+
+class Rewritten:
+    """A function that is ready to be traced."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+        self.source = source_of(function)
+        self.signature = inspect.signature(function)
+        self._cells = {name: types.CellType(value) for name, value in enclosing_variables(function).items()}
+        self._cells.update(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        #: The frame of the traced function that this one was defined in.
+        self.parent = self._cells.pop(FRAME).cell_contents if FRAME in self._cells else None
+
+    @functools.cached_property
+    def _prepared(self) -> tuple[Callable[[Any], Any], frozenset[str]]:
+        inherited = self.parent.visible if self.parent is not None else frozenset()
+        code, own = _compiled(self.source, tuple(name for name in self._cells if name.isidentifier()), inherited)
+        closure = tuple(self._cells[name] for name in code.co_freevars)
+        return types.FunctionType(code, self.function.__globals__, closure=closure), own
+
+    @property
+    def local_names(self) -> frozenset[str]:
+        return self._prepared[1]
+
+    def run(self, frame: Any) -> Any:
+        return self._prepared[0](frame)
+
+    def annotation(self, name: str, extra: dict[str, Any]) -> Any:
+        """A parameter's annotation, evaluated if it was postponed."""
+        annotation = self.signature.parameters[name].annotation
+        if not isinstance(annotation, str):
+            return annotation
+        known = dict(self.function.__globals__)
+        for variable, cell in self._cells.items():
+            try:
+                known[variable] = cell.cell_contents
+            except ValueError:  # not assigned yet
+                continue
+        return eval(annotation, known | extra)
