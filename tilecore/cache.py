@@ -120,16 +120,23 @@ def entries() -> list[Entry]:
     return sorted(found)
 
 
+def _remove(entry: Entry) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(entry.path)
+
+
 def _trim(most: int) -> None:
-    found = entries()
-    total, abandoned = sum(entry.size for entry in found), time.time() - _ABANDONED_AFTER
-    for entry in found:
-        if total > most or (entry.path.endswith(_PARTIAL) and entry.used < abandoned):
-            total -= entry.size
-            with contextlib.suppress(OSError):
-                os.unlink(entry.path)
+    """A recent partial file is left alone: another process may be about to publish it."""
+    total, abandoned = 0, time.time() - _ABANDONED_AFTER
+    for entry in reversed(entries()):
+        if entry.path.endswith(_PARTIAL):
+            if entry.used < abandoned:
+                _remove(entry)
+        elif (total := total + entry.size) > most:
+            _remove(entry)
 
 
 def clear() -> None:
     """Remove every compiled kernel, and nothing else."""
-    _trim(-1)
+    for entry in entries():
+        _remove(entry)

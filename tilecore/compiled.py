@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 
@@ -53,23 +55,41 @@ class Param:
         return cls(param.name, extents, param.dtype, isinstance(param, Var))
 
 
-class CompiledKernel:
-    """Call it with arrays and scalars, leaving out the outputs. It is loaded at its first call."""
+class CompiledKernel(functools.partial[Any]):
+    """Call it with arrays and scalars, leaving out the outputs. It is loaded at its first call.
 
-    # With `__call__` in a slot, a call goes straight to what the slot holds: no Python frame comes between.
-    __slots__ = ("__call__", "__dict__", "__weakref__", "_lock", "artifact", "recipe", "report")
-    __call__: Callable[..., Any]
+    It is a `partial` of the runtime's callable, so that no Python frame comes between a call and the launch.
+    """
+
+    __slots__ = ("_entry", "_lock", "artifact", "recipe", "report")
+
+    def __new__(cls, artifact: Artifact, report: Report, recipe: Recipe | None = None) -> Self:
+        return super().__new__(cls, cls._first_call)
 
     def __init__(self, artifact: Artifact, report: Report, recipe: Recipe | None = None) -> None:
         self.artifact, self.report, self.recipe = artifact, report, recipe
+        self._entry: Callable[..., Any] | None = None
         self._lock = threading.Lock()
-        self.__call__ = self._first_call
+        self._point_at(self._first_call)
+
+    def _point_at(self, function: Callable[..., Any]) -> None:
+        self.__setstate__((function, (), {}, vars(self)))  # type: ignore[attr-defined]
 
     def _first_call(self, *args: Any) -> Any:
         with self._lock:
-            if self.__call__ == self._first_call:
-                self.__call__ = Backend(self.target).runtime()(self.artifact)
-        return self(*args)
+            if self._entry is None:
+                self._entry = Backend(self.target).runtime()(self.artifact)
+                self._point_at(self._entry)
+        return self._entry(*args)
+
+    @property
+    def func(self) -> Callable[..., Any]:
+        """What `torch.compile` traces in place of a partial. An ordinary call never comes this way."""
+        if "torch._dynamo" not in sys.modules:
+            return super().func
+        from tilecore.torch_ops import traceable
+
+        return traceable(self)
 
     @property
     def signature(self) -> Signature:
@@ -103,23 +123,43 @@ class CompiledKernel:
 
         return Profiler(self, *args, **named)
 
+    def explain(self, path: str | os.PathLike[str] | None = None) -> None:
+        """Print what the compiler chose and why. With a path, write that and each pass's work as a web page."""
+        from tilecore import explain
+
+        if path is None:
+            print(explain.as_text(self))
+        else:
+            _write(path, explain.as_page(self).encode(errors="replace"))
+
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write one file that `tilecore.load` can run with no toolchain and no source."""
-        try:
-            cache.write_atomically(path, bundle.pack(self.artifact, self.report), mode=0o666)
-        except OSError as error:
-            raise TileError(f"cannot export {self.signature.name} to {path}: {error.strerror}") from error
+        _write(path, bundle.pack(self.artifact, self.report))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpacked, (bundle.pack(self.artifact, self.report),), vars(self) or None
+        return _unpacked, (bundle.pack(self.artifact, self.report),), vars(self) or None, None, None, _restore
 
     def __copy__(self) -> CompiledKernel:
         twin = CompiledKernel(self.artifact, self.report, self.recipe)
-        vars(twin).update(vars(self))
+        _restore(twin, vars(self))
         return twin
+
+    def __deepcopy__(self, memo: object) -> CompiledKernel:
+        return self.__copy__()
 
     def __repr__(self) -> str:
         return f"<kernel {self.signature.name}({', '.join(param.name for param in self.params)}) for {self.target}>"
+
+
+def _write(path: str | os.PathLike[str], data: bytes) -> None:
+    try:
+        cache.write_atomically(path, data, mode=0o666)
+    except OSError as error:
+        raise TileError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _restore(kernel: CompiledKernel, attributes: dict[str, Any]) -> None:
+    vars(kernel).update(attributes)
 
 
 def _unpacked(data: bytes) -> CompiledKernel:

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+TORCH ?= torch==2.13.0
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
+
+.PHONY: quickstart test lint format
+
+quickstart: $(VENV)/.bare $(if $(HAS_GPU),$(VENV)/.gpu)
+	$(BIN)/python examples/quickstart.py
+
+# For example: make test ARGS="tests/framework -k cache"
+test: $(VENV)/.dev
+	-$(BIN)/python tests/ascend/fetch_headers.py
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.bare: pyproject.toml | $(BIN)/python
+	$(INSTALL) -e .
+	touch $@
+
+# A kernel on a GPU takes arrays that are already there, and torch is the usual way to make them.
+$(VENV)/.gpu: $(VENV)/.bare plugins/cuda/pyproject.toml
+	$(INSTALL) -e plugins/cuda '$(TORCH)'
+	touch $@
+
+$(VENV)/.dev: pyproject.toml plugins/cuda/pyproject.toml plugins/ascend/pyproject.toml | $(BIN)/python
+	$(INSTALL) -e '.[dev,ray]' -e 'plugins/cuda[headers]' -e plugins/ascend '$(TORCH)'
+	touch $@ $(VENV)/.bare

@@ -1,0 +1,119 @@
+"""The facts of an explanation, as titled tables. The passes are run again to recover what the cache drops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from tilecore.compiled import CompiledKernel
+from tilecore.ir import Async, Buffer, For, Handover, Launch, Layout, Level, Loc, Threads, Wait, visit
+from tilecore.pipeline import Step
+from tilecore.text import aligned, size_of
+
+Row = tuple[str, ...]
+
+
+@attrs.frozen
+class Section:
+    title: str
+    columns: Row
+    rows: tuple[Row, ...]
+
+
+def replay(kernel: CompiledKernel) -> list[Step]:
+    """Each pass's work. A kernel that was loaded from a file or a pickle has none."""
+    steps: list[Step] = []
+    if kernel.recipe:
+        kernel.recipe.lower(steps.append)
+    return steps
+
+
+def decided(steps: Sequence[Step]) -> tuple[Launch, ...]:
+    """The launches just before they become per-thread code, when every choice has been made and still shows."""
+    return next((step.after.launches for step in reversed(steps) if step.after.level is not Level.MACHINE), ())
+
+
+def tile_type(buffer: Buffer) -> str:
+    return f"{buffer.dtype}[{', '.join(map(str, buffer.shape))}]"
+
+
+def _place(loc: Loc | None) -> str:
+    return loc.quote() if loc else ""
+
+
+def _ownership(layout: Layout) -> str:
+    last = layout.first + layout.thread_count - 1
+    text = f"threads {layout.first}-{last} hold {layout.register_count} each"
+    if layout.registers and layout.registers[0].stride == 1:
+        text += f", in runs of {layout.registers[0].extent}"
+    if layout.replicas > 1:
+        text += f"; every element is in {layout.replicas} threads"
+    return text + (f"; padded to {list(layout.padded)}" if layout.padded != layout.shape else "")
+
+
+def _layouts(launch: Launch) -> Iterator[Row]:
+    for buffer, layout in launch.layouts.items():
+        yield buffer.name, tile_type(buffer), _ownership(layout)
+    for buffer, swizzle in launch.swizzles.items():
+        yield buffer.name, tile_type(buffer), f"in shared memory, swizzled within {swizzle.width} bytes"
+
+
+def _schedule(launch: Launch) -> Iterator[Row]:
+    for role in visit.find(launch.body, Threads):
+        yield "producer" if role.producer else "role", f"threads {role.first}-{role.first + role.count - 1}"
+    for channel in dict.fromkeys(handover.channel for handover in visit.find(launch.body, Handover)):
+        yield "channel", f"{channel.name}, with {channel.stages} stages"
+    for loop in visit.find(launch.body, For):
+        if queues := sorted({started.queue for started in visit.find(loop.body, Async)}):
+            pending = max((wait.pending for wait in visit.find(loop.body, Wait)), default=0)
+            yield "loop", f"asynchronous {' and '.join(queues)}, leaving {pending} pending, at {_place(loop.loc)}"
+
+
+def _shared_map(kernel: CompiledKernel, number: int) -> Iterator[Row]:
+    buffers = sorted((b for b in kernel.report.shared_buffers if b.launch == number), key=lambda b: b.offset)
+    for one in buffers:
+        rivals = [b for b in buffers if b.offset < one.offset + one.size and one.offset < b.offset + b.size]
+        yield one.name, str(one.offset), size_of(one.size), ", ".join(b.name for b in rivals if b is not one)
+
+
+def _overview(kernel: CompiledKernel, launches: Sequence[Launch]) -> Iterator[Row]:
+    report = kernel.report
+    for index, param in enumerate(kernel.signature.params):
+        is_written = param in kernel.signature.written
+        use = "output" if index in kernel.out_idx else "written" if is_written else "input"
+        yield use, f"{param.name}: {tile_type(param) if isinstance(param, Buffer) else param.dtype}"
+    for launch in launches:
+        yield "launch", f"{launch.name}: {' x '.join(map(str, launch.grid)) or 1} blocks of {launch.threads} threads"
+    if report.shared_bytes:
+        yield "shared memory", size_of(report.shared_bytes)
+    for name, figure in kernel.artifact.binary.resources.items():
+        yield name.replace("_", " "), str(figure)
+    for label, words in (("flags", report.flags), ("libraries", report.link_libraries)):
+        if words:
+            yield label, " ".join(words)
+    yield "cache key", f"{report.cache_key[:16]} ({'a hit' if report.cache_hit else 'not from the cache'})"
+
+
+def sections(kernel: CompiledKernel, steps: Sequence[Step]) -> list[Section]:
+    launches = decided(steps)
+    found = [Section(f"{kernel.signature.name}, for {kernel.target}", (), tuple(_overview(kernel, launches)))]
+    count = max([len(launches), *(buffer.launch + 1 for buffer in kernel.report.shared_buffers)])
+    for number in range(count):
+        suffix = f" of launch {number + 1}" if count > 1 else ""
+        if number < len(launches):
+            found.append(Section(f"Layouts{suffix}", (), tuple(_layouts(launches[number]))))
+            found.append(Section(f"Roles and pipelines{suffix}", (), tuple(_schedule(launches[number]))))
+        columns = ("buffer", "offset", "size", "shares bytes with")
+        found.append(Section(f"Shared memory{suffix}", columns, tuple(_shared_map(kernel, number))))
+    notes = tuple((note.source, f"{note.message}\n{_place(note.loc)}".strip()) for note in kernel.report.notes)
+    found.append(Section("Choices, and fast paths declined", (), notes))
+    return [section for section in found if section.rows]
+
+
+def as_text(kernel: CompiledKernel) -> str:
+    parts = []
+    for section in sections(kernel, replay(kernel)):
+        lines = aligned((section.columns, *section.rows) if section.columns else section.rows)
+        parts.append("\n  ".join((section.title, *lines)))
+    return "\n\n".join(parts)

@@ -1,0 +1,124 @@
+"""Kernels as PyTorch custom operators, which is how they look from inside `torch.compile`."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import re
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tilecore.backend import Signature
+from tilecore.compiled import CompiledKernel
+from tilecore.errors import ArgumentError, UnsupportedError
+from tilecore.ir import Buffer, Const, Expr, Op, Var, build
+from tilecore.ir.dtypes import HANDLE
+from tilecore.targets import Backend
+
+_SYMBOLIC: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv")},
+    **{"floormod": operator.mod, "truncdiv": operator.floordiv, "truncmod": operator.mod, "cast": lambda a: a},
+    **{"min": torch.sym_min, "max": torch.sym_max, "shl": operator.lshift, "shr": operator.rshift},
+}
+_DLPACK_CUDA = 2
+_PACKED = {"float4_e2m1fn": "float4_e2m1fn_x2", "int4": "int8", "uint4": "uint8", "handle": "int64"}
+
+# torch keeps an operator for the life of the process, so kernels with one key share one.
+_REGISTERED: dict[str, Callable[..., Any]] = {}
+_LOCK = threading.Lock()
+
+
+def _evaluate(expr: Expr, sizes: dict[Var, Any]) -> Any:
+    """An extent or a stride, from sizes that may be torch's symbolic integers."""
+    match expr:
+        case Const(value):
+            return value
+        case Var() if expr in sizes:
+            return sizes[expr]
+        case Op(name, args) if name in _SYMBOLIC:
+            return _SYMBOLIC[name](*(_evaluate(arg, sizes) for arg in args))
+    raise UnsupportedError(f"torch.compile cannot work out the extent {expr} from the arguments")
+
+
+def _sizes(inputs: Sequence[Buffer | Var], args: Sequence[Any]) -> dict[Var, Any]:
+    """Read each size from an extent or stride that is linear in it. The launch checks them all later."""
+    sizes = {param: arg for param, arg in zip(inputs, args, strict=True) if isinstance(param, Var)}
+    tensors = [(p, arg) for p, arg in zip(inputs, args, strict=True) if isinstance(p, Buffer) and arg is not None]
+    clues: list[tuple[Expr, Any]] = []
+    for tensor, arg in tensors:
+        if arg.dim() != len(tensor.shape):
+            raise ArgumentError(f"argument {tensor.name}: expected rank {len(tensor.shape)}, got {arg.dim()}")
+        unpacked = (*arg.shape[:-1], 2 * arg.shape[-1]) if tensor.dtype.bits < 8 else arg.shape
+        clues += zip(tensor.shape, unpacked, strict=True)
+    clues += [clue for tensor, arg in tensors for clue in zip(tensor.strides or (), arg.stride(), strict=False)]
+    while clue := min((c for c in clues if len(c[0].free - sizes.keys()) == 1), key=lambda c: c[0].size, default=None):
+        declared, observed = clue
+        [var] = declared.free - sizes.keys()
+        at_zero, at_one = (_evaluate(declared, sizes | {var: value}) for value in (0, 1))
+        sizes[var] = (observed - at_zero) // (at_one - at_zero)
+    return sizes
+
+
+def _inputs(signature: Signature) -> list[Buffer | Var]:
+    return [param for index, param in enumerate(signature.params) if index not in signature.outputs]
+
+
+def _fake_outputs(signature: Signature, device: str, *args: Any) -> tuple[torch.Tensor, ...] | torch.Tensor | None:
+    sizes, outputs = _sizes(_inputs(signature), args), []
+    place = next((arg.device for arg in args if isinstance(arg, torch.Tensor)), device)
+    for tensor in (signature.params[index] for index in signature.outputs):
+        assert isinstance(tensor, Buffer)
+        shape, strides = ([_evaluate(e, sizes) for e in part] for part in (tensor.shape, build.strides_of(tensor)))
+        if tensor.dtype.bits < 8:
+            shape, strides = [*shape[:-1], (shape[-1] + 1) // 2], [*(step // 2 for step in strides[:-1]), 1]
+        dtype = getattr(torch, _PACKED.get(tensor.dtype, tensor.dtype))
+        outputs.append(torch.empty_strided(shape, strides, dtype=dtype, device=place))
+    return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
+
+
+def _schema_type(position: int, param: Buffer | Var, signature: Signature) -> str:
+    if isinstance(param, Buffer):
+        mutated = f"(a{position}!)" if param in signature.written else ""
+        return f"Tensor{mutated}{'' if param in signature.used else '?'}"
+    if param.dtype == HANDLE:  # the kernel may do anything with the memory that it points to
+        return f"Tensor(a{position}!)"
+    return {"float": "float", "bool": "bool"}.get(param.dtype.kind, "SymInt")
+
+
+def _register(kernel: CompiledKernel) -> Callable[..., Any]:
+    signature, count = kernel.signature, len(kernel.signature.outputs)
+    types = {f"x{k}": _schema_type(k, param, signature) for k, param in enumerate(_inputs(signature))}
+    results = "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
+
+    def launch(*args: Any) -> Any:
+        outputs = kernel(*args)
+        if count > 1:
+            return tuple(map(torch.as_tensor, outputs))
+        return torch.as_tensor(outputs) if count else None  # with no input tensor, an output may be NumPy's
+
+    name = re.sub(r"\W", "_", signature.name, flags=re.ASCII)
+    custom = torch.library.custom_op(
+        f"tilecore::{name}_{kernel.report.cache_key[:24]}",
+        launch,
+        mutates_args=[argument for argument, kind in types.items() if "!" in kind],
+        schema=f"({', '.join(f'{kind} {argument}' for argument, kind in types.items())}) -> {results}",
+    )
+    device = "cuda" if _DLPACK_CUDA in Backend(kernel.target).kind.devices else "cpu"
+    custom.register_fake(functools.partial(_fake_outputs, signature, device))
+
+    def call(*args: Any) -> Any:
+        outputs = custom(*args)
+        return list(outputs) if count > 1 else outputs
+
+    return call
+
+
+def traceable(kernel: CompiledKernel) -> Callable[..., Any]:
+    """A function that calls the kernel through an operator, which declares the arguments that it writes."""
+    with _LOCK:
+        if kernel.report.cache_key not in _REGISTERED:
+            _REGISTERED[kernel.report.cache_key] = _register(kernel)
+        return _REGISTERED[kernel.report.cache_key]
