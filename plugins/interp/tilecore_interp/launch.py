@@ -94,8 +94,9 @@ class _Launch:
         common[launch.thread] = Value(thread.astype(launch.thread.dtype))
         unfinished: list[Runner] = []
         for number in range(count):
-            own = {var: values.scalar(i, var.dtype) for var, i in zip(launch.blocks, indices(number), strict=False)}
-            frame = Frame(Block(call, launch.threads, number, contest), thread, thread, {**common, **own})
+            frame = Frame(Block(call, launch.threads, number, contest), thread, thread, dict(common))
+            for var, index in zip(launch.blocks, indices(number), strict=False):
+                frame.values[var] = values.scalar(index, var.dtype)
             unfinished = _advance([*unfinished, Runner(self.steps, frame)])
         if unfinished:
             raise unfinished[0].deadlock()

@@ -60,9 +60,8 @@ class Window:
 
     def get(self, positions: Array) -> Array:
         """The bits of some elements."""
-        if self.packed:
-            return self.words[positions >> 1] >> ((positions & 1) * 4).astype(np.uint8) & 15
-        return self.words[positions]
+        words: Array = self.words[positions >> 1 if self.packed else positions]
+        return words >> ((positions & 1) * 4).astype(np.uint8) & 15 if self.packed else words
 
     def put(self, positions: Array, bits: Array) -> None:
         if not self.packed:
@@ -76,7 +75,7 @@ class Window:
     def units(self, positions: Array) -> Array:
         if self.units_each == 1:
             return positions
-        return (positions[:, None] * self.units_each + np.arange(self.units_each)).ravel()
+        return np.add.outer(positions * self.units_each, np.arange(self.units_each)).ravel()
 
     def for_each_unit(self, array: Array) -> Array:
         return array if self.units_each == 1 else np.repeat(array, self.units_each)

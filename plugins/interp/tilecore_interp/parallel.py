@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilecore import ir
+from tilecore.ir import fitting
 from tilecore.ir.semantics import Array, numpy_dtype
 from tilecore_interp.lanes import Lanes
 from tilecore_interp.races import Contest
@@ -32,22 +33,14 @@ class _Slots(NamedTuple):
     primary: Array | None
 
 
-def _spelt(digits: tuple[ir.Digit, ...]) -> Array:
-    """The position that each number stands for."""
-    positions = np.zeros(1, np.int64)
-    for extent, stride in digits:
-        positions = (np.arange(extent)[:, None] * stride + positions).ravel()
-    return positions
-
-
 @functools.lru_cache(maxsize=64)
 def _slots(extents: tuple[int, ...], layout: ir.Layout | None, role: range) -> _Slots:
     if layout is None:
         iteration = np.arange(math.prod(extents))
         rounds, thread = np.divmod(iteration, len(role))
         return _Slots(iteration, np.unravel_index(iteration, extents), thread + role.start, rounds, None)
-    offsets = _spelt(layout.threads)
-    indices = np.unravel_index(_spelt(layout.registers)[:, None] + offsets, layout.padded)
+    offsets = fitting.offsets(layout.threads)
+    indices = np.unravel_index(fitting.positions(layout).T, layout.padded)
     busy = np.all([index < extent for index, extent in zip(indices, extents, strict=True)], axis=0)
     rounds, thread = np.nonzero(busy)
     indices = tuple(index[busy] for index in indices)

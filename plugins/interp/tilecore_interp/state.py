@@ -48,7 +48,7 @@ class Block:
                     storage.forget()
             else:
                 storage = self.window(root).storage
-            strides = buffer.strides and tuple(map(ir.int_of, buffer.strides))
+            strides = [ir.int_of(stride) for stride in buffer.strides or ()]
             pitch = nbytes * 8 // buffer.dtype.bits if private else 0
             self._windows[buffer] = Window(buffer, storage, buffer.dims, strides, pitch)
         return self._windows[buffer]

@@ -1,0 +1,7 @@
+import pytest
+from machines import Machine
+
+
+@pytest.fixture
+def machine(target):
+    return Machine(target)

@@ -1,0 +1,114 @@
+"""The long mode: many programs, on several targets, in several processes."""
+
+import argparse
+import collections
+import concurrent.futures
+import os
+import pathlib
+import random
+import threading
+import time
+
+from .generator import PROFILES, generate
+from .shrink import shrink
+from .trial import Setup, judge, load, reproducer, varied
+from .worker import Worker
+
+TARGETS = ("cpu", "cuda-sim:sm_90a", "cuda-sim:sm_80")
+
+
+def _arguments(argv):
+    parser = argparse.ArgumentParser("python -m tests.fuzz", description="Compare targets with the interpreter.")
+    parser.add_argument("files", nargs="*", type=pathlib.Path, help="saved failures to run again, and nothing else")
+    parser.add_argument("--count", type=int, default=100, help="how many programs (default: 100)")
+    parser.add_argument("--seed", type=int, default=0, help="the first program's seed; the others count on from it")
+    parser.add_argument("--target", action="append", help=f"repeat it for several (default: {', '.join(TARGETS)})")
+    parser.add_argument("--profile", choices=PROFILES, default="full", help="what programs may hold")
+    parser.add_argument("--variations", type=int, default=1, help="runs with optimisations switched, for each target")
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    parser.add_argument("--timeout", type=float, default=120, help="the seconds that one run may take")
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="start nothing after this long")
+    parser.add_argument("--shrink", type=int, default=3, help="how many failures of each cause to shrink")
+    parser.add_argument("--out", type=pathlib.Path, default="build/fuzz", help="the folder for failing programs")
+    return parser.parse_args(argv)
+
+
+class Campaign:
+    def __init__(self, options):
+        self.options, self.deadline = options, time.monotonic() + 60 * options.minutes
+        self.seeds, self.lock = iter(range(options.seed, options.seed + options.count)), threading.Lock()
+        self.programs, self.verdicts = 0, collections.Counter()
+        self.failures = collections.defaultdict(list)
+
+    def work(self):
+        worker = Worker(self.options.timeout)
+        try:
+            while time.monotonic() < self.deadline and (seed := next(self.seeds, None)) is not None:
+                self.try_program(seed, worker)
+        finally:
+            worker.stop()
+
+    def try_program(self, seed, worker):
+        source = generate(random.Random(seed), self.options.profile)
+        for target in self.options.target or TARGETS:
+            chooser = random.Random(f"{seed} {target}")
+            setups = [Setup(target), *(varied(chooser, target) for _ in range(self.options.variations))]
+            for setup in dict.fromkeys(setups):
+                verdict = worker.judge(source, setup)
+                with self.lock:
+                    self.verdicts[target, verdict.kind] += 1
+                if verdict.failed:
+                    self.record(seed, source, setup, verdict, worker)
+                    break
+            if verdict.kind == "not interpreted":
+                break
+        with self.lock:
+            self.programs += 1
+
+    def record(self, seed, source, setup, verdict, worker):
+        def still_fails(smaller):
+            return time.monotonic() < self.deadline and worker.judge(smaller, setup).cause == verdict.cause
+
+        with self.lock:
+            alike = self.failures[setup.target, verdict.cause]
+            alike.append(seed)
+            shrinking = len(alike) <= self.options.shrink and verdict.kind != "hang"
+        if shrinking:
+            source = shrink(source, still_fails)
+            verdict = worker.judge(source, setup)
+        path = self.options.out / f"{seed}-{setup.target.replace(':', '-')}.py"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(reproducer(source, setup, verdict))
+        print(f"{path}: {verdict.cause}", flush=True)
+
+    def summary(self):
+        counts = (f"{target}: {count} {kind}" for (target, kind), count in sorted(self.verdicts.items()))
+        causes = (f"{len(seeds)} on {t}, such as {seeds[:3]}: {cause}" for (t, cause), seeds in self.failures.items())
+        return "\n".join([f"{self.programs} programs; runs by target and verdict:", *counts, *causes])
+
+
+def replay(path, targets):
+    source = path.read_text()
+    setups = [Setup(target) for target in targets] if targets else [Setup(*load(source)["SETUP"])]
+    verdicts = [judge(source, setup) for setup in setups]
+    for setup, verdict in zip(setups, verdicts, strict=True):
+        print(f"{path} on {setup.target}: {verdict.kind}\n{verdict.detail}".rstrip())
+    return any(verdict.failed for verdict in verdicts)
+
+
+def main(argv=None):
+    """Returns the exit status: 1 if anything failed."""
+    options = _arguments(argv)
+    if options.files:
+        os.environ.setdefault("TILECORE_VERIFY", "1")
+        return int(sum(replay(path, options.target) for path in options.files) > 0)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    campaign = Campaign(options)
+    with concurrent.futures.ThreadPoolExecutor(options.workers) as pool:
+        try:
+            for future in [pool.submit(campaign.work) for _ in range(options.workers)]:
+                future.result()
+        finally:
+            campaign.deadline = 0
+    print(campaign.summary())
+    return int(bool(campaign.failures))

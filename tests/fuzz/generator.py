@@ -1,0 +1,80 @@
+"""Whole programs, as the text of a Python module."""
+
+from hypothesis import strategies
+
+from . import control_steps, thread_steps, tile_steps
+from .writer import Profile, Writer
+
+_TILE_STEPS = {
+    tile_steps.reload: 2, tile_steps.save: 2, tile_steps.copy: 4, tile_steps.copy_part: 2, tile_steps.fill: 1,
+    tile_steps.elementwise: 8, tile_steps.stream: 2, tile_steps.gemm: 5, tile_steps.reduce: 6,
+    tile_steps.normalize: 2, control_steps.serial: 3, control_steps.pipeline: 3, control_steps.running_sum: 1,
+    control_steps.matmul: 7, control_steps.attention: 3, control_steps.branch: 3, control_steps.variable: 2,
+}  # fmt: skip
+_OTHER_STEPS = {
+    tile_steps.row_loop: 1, tile_steps.scan: 2, tile_steps.reshape: 1, tile_steps.atomic_tile: 2,
+    tile_steps.histogram: 1, tile_steps.reducer: 1, control_steps.role: 1, thread_steps.divergence: 2,
+    thread_steps.local_array: 1, thread_steps.shuffle: 1, thread_steps.atomic_element: 1, thread_steps.one_thread: 1,
+}  # fmt: skip
+
+PROFILES = {
+    "full": Profile(_TILE_STEPS | _OTHER_STEPS),
+    # For machines that have no threads: whole-tile operations, on the types that vector units compute with.
+    "tiles": Profile(
+        _TILE_STEPS,
+        dtypes=("float16", "float32", "int32"),
+        products=(("float16", "float32"), ("float16", "float32"), ("float32", "float32")),
+        irregular=False,
+    ),
+}
+
+_TENSOR_CORE_EXTENTS = (
+    [64, 64, 128, 128, 16, 32, 192],
+    [64, 64, 32, 128, 16, 96, 8, 48, 176],
+    [32, 64, 64, 16, 128, 48],
+)
+_ODD_EXTENTS = [1, 2, 3, 5, 8, 12, 17, 24, 33, 40, 63, 72]
+
+
+class _ProgramWriter(Writer):
+    def take(self, count):
+        """Take some random steps."""
+        steps = [step for step, weight in self.profile.steps.items() for _ in range(weight)]
+        for _ in range(count):
+            any(self.attempt(self.pick(steps)) for _ in range(4))
+
+    def launch(self):
+        threads = self.pick([128] * 7 + [256] * 3 + [32, 64, 64, 96, 96, 384, 192, 512, 48, 1])
+        grid = self.pick([(1,), (2,), (2,), (3,), (2, 2), (1, 3), (2, 1, 2)])
+        indices, oddness = ("bx", "by", "bz")[: len(grid)], self.pick([0, 0, 0, 0.4, 1])
+        extents = tuple(self.pick(_ODD_EXTENTS if self.chance(oddness) else usual) for usual in _TENSOR_CORE_EXTENTS)
+        header = f"with T.Kernel({', '.join(map(str, grid))}, threads={threads}) as ({', '.join(indices)},)"
+        with self.within(header):
+            block, count = "bx", grid[0]
+            for index, extent in zip(indices[1:], grid[1:], strict=True):
+                block, count = f"({block} + {index} * {count})", count * extent
+            self.begin_launch(threads, count, block, extents)
+            top = len(self.lines)
+            if len(grid) > 1 and self.chance(0.3):
+                self.emit(f"T.use_swizzle({self.number(2, 3)})")
+            self.take(self.number(1, 5))
+            control_steps.observe(self, self.tiles)
+            if any("tx" in line for line in self.lines[top:]):
+                self.allocations.append("tx = T.get_thread_binding()")
+            self.lines[top:top] = ["    " * self.depth + line for line in self.allocations]
+
+
+def generate(random, profile="full"):
+    """A module that defines the kernel `main`, the `VALUES` of its scalars and sizes, and its inputs' `RANGES`."""
+    w = _ProgramWriter(random, PROFILES[profile])
+    for _ in range(1 + w.chance(0.1)):
+        w.launch()
+    sizes = [f'{name} = T.dynamic("{name}")' for name in w.sizes]
+    head = ["import tilecore.language as T", "", f"VALUES = {w.values}", f"RANGES = {w.ranges}", *sizes, "", ""]
+    signature = ["@T.prim_func", "def main(", *(f"    {param}," for param in w.params), "):"]
+    return "\n".join([*head, *signature, *w.lines, ""])
+
+
+def programs(profile="full"):
+    """The Hypothesis strategy."""
+    return strategies.randoms(use_true_random=False).map(lambda random: generate(random, profile))

@@ -1,0 +1,236 @@
+"""A program being written: its text so far, and what the next statement may use."""
+
+import contextlib
+import math
+
+import attrs
+
+from tilecore.ir.dtypes import DTYPES
+
+#: Each type holds all whole numbers up to this magnitude.
+EXACT = {
+    "float16": 2048, "bfloat16": 256, "float32": 1 << 24, "float64": 1 << 30, "float8_e4m3fn": 16, "float8_e5m2": 8,
+    "int8": 127, "int16": 32767, "int32": 1 << 30, "int64": 1 << 30, "uint8": 255, "uint16": 65535,
+    "uint32": 1 << 30, "uint64": 1 << 30,
+}  # fmt: skip
+SMALL = 4  # the bound of every input
+SHARED_BYTES = 88 * 1024
+FRAGMENT_ELEMENTS = 192  # for each thread
+
+
+class NoRoom(Exception):
+    """A step does not fit the program so far. What it had written is taken back."""
+
+
+@attrs.frozen
+class Profile:
+    """What programs may hold. `steps` gives the weight of each of `steps.STEPS` that may be taken."""
+
+    steps: dict
+    dtypes: tuple = tuple(EXACT)
+    #: Pairs of an operand type and an accumulator type.
+    products: tuple = (
+        *[("float16", "float32")] * 4, ("bfloat16", "float32"), ("float32", "float32"), ("float16", "float16"),
+        ("int8", "int32"), ("float8_e4m3fn", "float32"), ("float8_e5m2", "float32"), ("float64", "float64"),
+    )  # fmt: skip
+    #: Whether parallel loops may gather, branch and use their indices as values, beyond plain vector arithmetic.
+    irregular: bool = True
+
+
+@attrs.define(eq=False)
+class Tile:
+    """An on-chip buffer. Whatever overwrites it keeps within `base`; sums added to it use up `room`."""
+
+    name: str
+    shape: tuple
+    dtype: str
+    scope: str
+    base: int
+    room: int = 0
+    bound: int = attrs.Factory(lambda self: self.base + self.room, takes_self=True)
+    observed: bool = False  # whether its latest contents have been used
+
+    @property
+    def size(self):
+        return math.prod(self.shape)
+
+    def at(self, *indices):
+        return f"{self.name}[{', '.join(map(str, indices))}]"
+
+
+@attrs.frozen
+class Term:
+    """An integer expression's text and range."""
+
+    text: str
+    low: int
+    high: int
+
+    def __str__(self):
+        return self.text
+
+    @property
+    def bound(self):
+        return max(-self.low, self.high)
+
+
+def is_unsigned(dtype):
+    return dtype.startswith("uint")
+
+
+def holds(dtype, bound, source="int32"):
+    """Whether a type holds all values of another, up to a bound."""
+    return bound <= EXACT[dtype] and (is_unsigned(source) or not is_unsigned(dtype))
+
+
+class Writer:
+    def __init__(self, random, profile):
+        self.random, self.profile = random, profile
+        self.params, self.sizes, self.values, self.ranges = [], [], {}, {}
+        self.lines, self.names, self.depth = [], 0, 1
+        self.results = []  # tensors that an earlier launch wrote: (name, shape, dtype, bound)
+        self.written = []
+
+    def begin_launch(self, threads, blocks, block, extents):
+        """`block` is the text of the block's number, and `extents` are the lengths that tiles prefer."""
+        self.threads, self.blocks, self.block, self.extents = threads, blocks, block, extents
+        self.tiles, self.loops, self.variables, self.allocations = [], [], [], []
+        self.uniforms = [Term(block, 0, blocks - 1)]
+        self.shared_bytes = self.fragment_elements = self.first_thread = 0
+        self.trips = self.stages = 1
+        self.in_role = False
+        self.results, self.written = self.results + self.written, []
+
+    def chance(self, probability):
+        return self.random.randrange(100) >= 100 - 100 * probability
+
+    def number(self, low, high):
+        return self.random.randint(low, high)
+
+    def pick(self, options):
+        options = list(options)
+        if not options:
+            raise NoRoom
+        return options[self.random.randrange(len(options))]
+
+    def name(self, stem):
+        self.names += 1
+        return f"{stem}{self.names}"
+
+    def emit(self, line):
+        self.lines.append("    " * self.depth + line)
+
+    @contextlib.contextmanager
+    def within(self, header):
+        self.emit(header + ":")
+        self.depth += 1
+        start = len(self.lines)
+        try:
+            yield
+            if len(self.lines) == start:
+                self.emit("pass")
+        finally:
+            self.depth -= 1
+
+    @contextlib.contextmanager
+    def changing(self, **changes):
+        """Set attributes for a while."""
+        old = {name: getattr(self, name) for name in changes}
+        vars(self).update(changes)
+        try:
+            yield
+        finally:
+            vars(self).update(old)
+
+    def attempt(self, step):
+        """Take a step, or nothing of it."""
+        saved = {name: value.copy() if isinstance(value, list | dict) else value for name, value in vars(self).items()}
+        observed = [tile.observed for tile in self.tiles]
+        try:
+            step(self)
+        except NoRoom:
+            vars(self).update(saved)
+            for tile, was in zip(self.tiles, observed, strict=True):
+                tile.observed = was
+            return False
+        return True
+
+    def dtype(self, bound=SMALL, source="int32"):
+        """A type that holds another's values. The common ones come up more often."""
+        common = [dtype for dtype in ("float32", "float16", "int32") * 4 if dtype in self.profile.dtypes]
+        return self.pick(dtype for dtype in (*common, *self.profile.dtypes) if holds(dtype, bound, source))
+
+    def shape(self):
+        rank = self.pick([2, 2, 2, 2, 1, 1, 3])
+        shape = [self.pick(self.extents) for _ in range(min(rank, 2))]
+        if rank == 1 and self.chance(0.4):
+            shape = [self.pick([1, 7, 75, 128, 384, 500, 1024, self.threads, 4 * self.threads])]
+        return (self.number(1, 3), *shape) if rank == 3 else tuple(shape)
+
+    def allocate(self, shape, dtype, scope=None, base=SMALL, room=0):
+        """A new tile, which the caller must fill."""
+        scope = scope or self.pick(["fragment", "shared"])
+        tile = Tile(self.name(scope[0]), tuple(shape), dtype, scope, base, room)
+        if scope == "shared":
+            self.shared_bytes += tile.size * DTYPES[dtype].bytes * self.stages
+        else:
+            self.fragment_elements += tile.size / max(self.threads, 32)
+        if self.shared_bytes > SHARED_BYTES or self.fragment_elements > FRAGMENT_ELEMENTS:
+            raise NoRoom
+        line = f'{tile.name} = T.alloc_{scope}({tile.shape}, "{dtype}")'
+        if self.chance(0.2):
+            self.emit(line)
+        else:
+            self.allocations.append(line)
+        return tile
+
+    def offer(self, tile):
+        """Let later steps use a tile that has just been written."""
+        tile.observed = False
+        if tile not in self.tiles:
+            self.tiles.append(tile)
+        return tile
+
+    def use(self, tile):
+        tile.observed = True
+        return tile
+
+    def accumulate(self, tile, amount):
+        """Account for adding up to `amount` to a tile, each time control gets here."""
+        if amount * self.trips > tile.room:
+            raise NoRoom
+        tile.room -= amount * self.trips
+
+    def tensor(self, stem, shape, dtype, values=None):
+        """A new parameter. Inputs are named X and hold `values`, a range; the others are written."""
+        name, extents = self.name(stem), list(shape)
+        for axis in range(len(shape)):
+            if self.chance(0.1):
+                extents[axis] = self.name("n")
+                self.sizes.append(extents[axis])
+                self.values[extents[axis]] = shape[axis]
+        spelt = f"({', '.join(map(str, extents))}{',' * (len(shape) == 1)})"
+        if len(shape) == 2 and stem == "X" and extents == list(shape) and self.chance(0.08):
+            strides = self.pick([(shape[1] + 8, 1), (shape[1] + 1, 1), (1, shape[0])])
+            self.params.append(f'{name}: T.StridedTensor({spelt}, {strides}, "{dtype}")')
+        else:
+            self.params.append(f'{name}: T.Tensor({spelt}, "{dtype}")')
+        if values:
+            self.ranges[name] = values
+        return name
+
+    def scalar(self, low, high):
+        """A run-time integer that is the same in all of a block's threads."""
+        if self.chance(0.5):
+            name = self.name("p")
+            self.params.append(f"{name}: T.int32")
+            self.values[name] = self.number(low, high)
+            return Term(name, low, high)
+        return Term(f"{self.tensor('X', (self.blocks,), 'int32', (low, high))}[{self.block}]", low, high)
+
+    def condition(self):
+        """A run-time test that all of a block's threads agree on."""
+        term = self.pick(self.uniforms) if self.chance(0.7) else self.scalar(0, 3)
+        if self.chance(0.4):
+            return f"{term} % 2 == {self.number(0, 1)}"
+        return f"{term} {self.pick(['<', '>=', '==', '!='])} {self.number(term.low, max(term.high, term.low))}"
