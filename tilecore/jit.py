@@ -15,6 +15,7 @@ import attrs
 from tilecore import ir
 from tilecore.compiled import CompiledKernel
 from tilecore.compiler import compile_with
+from tilecore.context import Target
 from tilecore.errors import TileError
 from tilecore.language.eager import EagerFunction, Place, strides_of
 from tilecore.language.values import Value
@@ -108,6 +109,10 @@ class JitFunction:
             )
         return kernel
 
+    def trace(self, *args: Any, **named: Any) -> tuple[ir.Kernel, CompileOptions, tuple[Any, ...] | None]:
+        """What a call would compile, under what options, and the arguments, if it has them all, for the kernel."""
+        return self.get_tir(*args, **named), attrs.evolve(self.options, target=self.options.resolved_target()), None
+
     def compile(self, *args: Any, **named: Any) -> CompiledKernel:
         """The compiled kernel for these arguments."""
         key = tuple(map(_exact, self._bind(*args, **named)))
@@ -169,15 +174,23 @@ class EagerJitFunction(JitFunction):
             sizes[name] = place.read(arguments[place.param])
         return sizes
 
+    def _target(self, arguments: Mapping[str, Any]) -> Target:
+        arrays = [arguments[name] for name in self.run_time if hasattr(arguments.get(name), "__dlpack_device__")]
+        return self.options.resolved_target(int(array.__dlpack_device__()[0]) for array in arrays)
+
     def get_tir(self, *args: Any, **named: Any) -> ir.Kernel:
         arguments, sizes = self._split(args, named)
         return self._eager.trace(arguments, self._sizes(arguments, sizes))[0]
 
+    def trace(self, *args: Any, **named: Any) -> tuple[ir.Kernel, CompileOptions, tuple[Any, ...] | None]:
+        arguments, sizes = self._split(args, named)
+        kernel, passed = self._eager.trace(arguments, self._sizes(arguments, sizes))
+        given = tuple(arguments[name] for name in passed) if arguments.keys() >= set(passed) else None
+        return kernel, attrs.evolve(self.options, target=self._target(arguments)), given
+
     def _prepare(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[CompiledKernel, tuple[str, ...]]:
         arguments, given = self._split(args, named)
-        sizes = self._sizes(arguments, given)
-        arrays = [arguments[name] for name in self.run_time if hasattr(arguments.get(name), "__dlpack_device__")]
-        target = self.options.resolved_target(int(array.__dlpack_device__()[0]) for array in arrays)
+        sizes, target = self._sizes(arguments, given), self._target(arguments)
 
         def build() -> tuple[CompiledKernel, tuple[str, ...]]:
             kernel, passed = self._eager.trace(arguments, sizes)

@@ -14,9 +14,17 @@ if TYPE_CHECKING:
     from tilecore.language.values import Value
 
 _ALIASES = {
-    "half": "float16", "float": "float32", "tfloat32": "float32", "double": "float64",
-    "short": "int16", "int": "int32", "uint": "uint32", "long": "int64",
-    "float8_e4m3": "float8_e4m3fn", "e4m3_float8": "float8_e4m3fn", "e5m2_float8": "float8_e5m2",
+    "half": "float16",
+    "float": "float32",
+    "tfloat32": "float32",
+    "double": "float64",
+    "short": "int16",
+    "int": "int32",
+    "uint": "uint32",
+    "long": "int64",
+    "float8_e4m3": "float8_e4m3fn",
+    "e4m3_float8": "float8_e4m3fn",
+    "e5m2_float8": "float8_e5m2",
     "float4_e2m1fn_x2": "float4_e2m1fn",
 }
 _TORCH_NAMES = {"float4_e2m1fn": "float4_e2m1fn_x2", "int4": "int8", "uint4": "uint8", "handle": "int64"}

@@ -22,14 +22,13 @@ import linecache
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 
 from tilecore.errors import Loc, TileError
 
 FRAME = "__frame__"
-N = TypeVar("N", bound=ast.AST)
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -144,7 +143,7 @@ class _Rewriter(ast.NodeTransformer):
         node.names = [name for name in node.names if name not in self.own | self.inherited]
         return node if node.names else ast.Pass()
 
-    def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.AST:
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> Any:
         if node.target.id not in self.own:
             return self.generic_visit(node)
         return _call(FRAME, "assigned", node.target.id, self.visit(node.value))
@@ -155,17 +154,17 @@ class _Rewriter(ast.NodeTransformer):
             root = root.value
         return _call(FRAME, "changing", root.id if isinstance(root, ast.Name) else None, self.visit(target))
 
-    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+    def visit_Subscript(self, node: ast.Subscript) -> Any:
         if isinstance(node.ctx, ast.Load) or not self.traced:
             return self.generic_visit(node)
         return ast.Subscript(self.changing(node.value), self.visit(node.slice), node.ctx)
 
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
         if isinstance(node.ctx, ast.Load) or not self.traced:
             return self.generic_visit(node)
         return ast.Attribute(self.changing(node.value), node.attr, node.ctx)
 
-    def visit_Call(self, node: ast.Call) -> ast.AST:
+    def visit_Call(self, node: ast.Call) -> Any:
         match node:
             case ast.Call(ast.Attribute(attr="if_then_else") | ast.Name("if_then_else"), [test, yes, no], []) if (
                 not any(isinstance(arg, ast.Starred) for arg in node.args)
@@ -184,7 +183,7 @@ class _Rewriter(ast.NodeTransformer):
         first, *rest = map(self.visit, node.values)
         return functools.reduce(lambda left, right: _call(FRAME, method, left, _thunk(right)), rest, first)  # type: ignore[no-any-return]
 
-    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         if isinstance(node.op, ast.Not):
             return _call(FRAME, "negation", self.visit(node.operand))
         return self.generic_visit(node)
@@ -368,7 +367,8 @@ def enclosing_variables(function: Any) -> dict[str, Any]:
     """What postponed annotations may name. Python keeps these out of the closure, so they are read from the stack."""
     found: dict[str, Any] = {}
     code = function.__code__
-    frame: types.FrameType | None = sys._getframe(1) if code.co_flags & __future__.annotations.compiler_flag else None
+    quoted = any(type(annotation) is str for annotation in function.__annotations__.values())
+    frame = sys._getframe(1) if quoted or code.co_flags & __future__.annotations.compiler_flag else None
     while frame is not None:
         if frame.f_locals is not frame.f_globals and any(item is code for item in frame.f_code.co_consts):
             found, code = {**frame.f_locals, **found}, frame.f_code
@@ -386,7 +386,7 @@ class Rewritten:
         self._cells = {name: types.CellType(value) for name, value in enclosing_variables(function).items()}
         self._cells.update(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         #: The frame of the traced function that this one was defined in.
-        self.parent = self._cells.pop(FRAME).cell_contents if FRAME in self._cells else None
+        self.parent: Any = self._cells.pop(FRAME).cell_contents if FRAME in self._cells else None
 
     @functools.cached_property
     def _prepared(self) -> tuple[Callable[[Any], Any], frozenset[str]]:
@@ -405,7 +405,7 @@ class Rewritten:
     def annotation(self, name: str, extra: dict[str, Any]) -> Any:
         """A parameter's annotation, evaluated if it was postponed."""
         annotation = self.signature.parameters[name].annotation
-        if not isinstance(annotation, str):
+        if type(annotation) is not str:
             return annotation
         known = dict(self.function.__globals__)
         for variable, cell in self._cells.items():

@@ -1,0 +1,83 @@
+"""Run programs written for TileLang, unchanged.
+
+    import tilecore.compat
+
+    tilecore.compat.install(target="cpu")
+    import tilelang  # tilecore, under TileLang's names
+
+This module is also a pytest plugin: `pytest -p tilecore.compat --tilecore-target cpu`.
+"""
+
+from __future__ import annotations
+
+import importlib.abc
+import importlib.machinery
+import os
+import runpy
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from tilecore.compat import host, modules
+from tilecore.errors import TileError
+
+__all__ = ["install", "run", "uninstall"]
+
+_ROOTS = ("tilelang", "tvm")
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if not modules.exists(name):
+            return None
+        return importlib.machinery.ModuleSpec(name, self, origin=__file__, is_package=True)
+
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> types.ModuleType:
+        return modules.StandIn(spec.name)
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        module.__file__ = __file__
+
+
+_FINDER = _Finder()
+
+
+def _imported() -> list[str]:
+    return [name for name in sys.modules if name.partition(".")[0] in _ROOTS]
+
+
+def install(target: Any = None) -> None:
+    """Make `import tilelang` give tilecore in this process. A `target` overrides any that a program names."""
+    if real := [name for name in _imported() if not isinstance(sys.modules[name], modules.StandIn)]:
+        raise TileError(f"`{real[0]}` is already imported; call tilecore.compat.install() before anything imports it")
+    host.force_target(target)
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+
+
+def uninstall() -> None:
+    """Undo `install`. Programs that have already imported `tilelang` keep what they were given."""
+    host.force_target(None)
+    if _FINDER in sys.meta_path:
+        sys.meta_path.remove(_FINDER)
+        for name in _imported():
+            del sys.modules[name]
+
+
+def run(script: str, target: Any = None, arguments: Sequence[str] = ()) -> None:
+    """Run a script as the main program, after `install(target)`."""
+    if not os.path.isfile(script):
+        raise TileError(f"there is no script {script}")
+    install(target)
+    sys.argv = [script, *arguments]
+    sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
+    runpy.run_path(script, run_name="__main__")
+
+
+def pytest_addoption(parser: Any) -> None:
+    parser.addoption("--tilecore-target", help="compile every TileLang kernel for this target")
+
+
+def pytest_load_initial_conftests(early_config: Any) -> None:
+    install(early_config.known_args_namespace.tilecore_target)
