@@ -1,0 +1,194 @@
+import json
+import pathlib
+import pickle
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from tuning.tunable import N, doubling
+
+import tilecore
+import tilecore.language as T
+from tilecore.tuning import AutoTuner, measuring, records, search, set_autotune_inputs
+
+SLOW, FAST = {"spin": 20_000}, {"spin": 0}
+
+
+@pytest.fixture(autouse=True)
+def searches(tmp_path, monkeypatch):
+    """The searches that were really run. Each test has records of its own."""
+    monkeypatch.setenv("TILECORE_CACHE_DIR", str(tmp_path))
+    started, real = [], search.Search._trials
+    monkeypatch.setattr(search.Search, "_trials", lambda self: started.append(self) or real(self))
+    return started
+
+
+def tuned(configs, function=doubling, target="cpu", **settings):
+    decorate = tilecore.autotune(configs=configs, warmup=0, rep=1, **settings)
+    return decorate(tilecore.jit(function, out_idx=[1], target=target))
+
+
+def twice(x):
+    return x * 2
+
+
+def test_the_fastest_right_configuration_wins_and_the_rest_say_why(capsys):
+    configs = [SLOW, {"factor": 3}, {"factor": 0}, {"pass_configs": {"no.such.key": 1}}, FAST]
+    kernel = tuned(configs, ref_prog=twice)()
+    assert kernel.config == FAST and kernel.latency > 0 and kernel.ref_latency > 0
+    assert (kernel(np.ones(N, "float32")) == 2).all()
+    words = ["", "differs from the reference", "factor of zero", "no.such.key", ""]
+    assert all(
+        word in t.skipped and bool(word) == (t.latency is None) for word, t in zip(words, kernel.trials, strict=True)
+    )
+    assert "spin=20000" in capsys.readouterr().err
+    assert pickle.loads(pickle.dumps(kernel)).config == FAST
+
+
+def test_a_candidate_that_hangs_or_crashes_is_skipped(tmp_path):
+    library = tmp_path / "crash.ll"
+    library.write_text("declare void @abort()\ndefine float @crash() {\ncall void @abort()\nret float 0.0\n}")
+
+    def program(spin=0, crashes=False):
+        @T.prim_func
+        def crashing(X: T.Tensor((N,), "float32"), Y: T.Tensor((N,), "float32")):
+            with T.Kernel(1, threads=1):
+                Y[0] = X[0] + T.call_extern("float32", "crash")
+
+        return crashing if crashes else doubling(spin)
+
+    function = tilecore.jit(program, out_idx=[1], target="cpu", link_libraries=[library])
+    with set_autotune_inputs(np.ones(N, "float32")):
+        kernel = tilecore.autotune(configs=[{"spin": -1}, {"crashes": True}, FAST], rep=1, timeout=8)(function)()
+    assert [trial.skipped for trial in kernel.trials] == ["it did not finish in 8 s", "its process ended: Aborted", ""]
+
+
+def test_without_a_reference_a_lone_dissenter_loses():
+    kernel = tuned([SLOW, {"factor": 3}, {"spin": 20_001}])()
+    assert "spin" in kernel.config and "differ from those of most" in kernel.trials[1].skipped
+
+
+def test_no_working_configuration_is_an_error_with_the_reasons():
+    with pytest.raises(tilecore.TileError, match=r"(?s)none of the 2 .*factor of zero.*no good"):
+        tuned([{"factor": 0}, FAST], ref_prog=twice, manual_check_prog=lambda got, want: int("no good"))()
+
+
+def test_records_are_reused_until_something_that_matters_changes(searches, monkeypatch, tmp_path):
+    first = tuned([SLOW, FAST])
+    assert first() is first() and tuned([SLOW, FAST])().trials == first().trials and len(searches) == 1
+
+    [path] = (tmp_path / "tuning").glob("*.json")
+    for damage in ("{", json.dumps(json.loads(path.read_text()) | {"version": 2})):
+        path.write_text(damage)
+        tuned([SLOW, FAST])()
+    assert len(searches) == 3
+
+    def key(*args, configs=(SLOW, FAST), **settings):
+        keys = []
+        with monkeypatch.context() as patch:
+            patch.setattr(records, "read", lambda *where: keys.append(where[:2]) or records.Record(first().trials))
+            tuned(configs, **settings)(**dict(args))
+        return keys[0]
+
+    variants = [key(), key(("n", 128)), key(("factor", 3)), key(configs=[FAST, SLOW]), key(target="interp")]
+    variants += [key(ref_prog=twice), key(ref_prog=lambda x: x * 3), key(ref_prog=twice, atol=1)]
+    monkeypatch.setattr(measuring, "device_name", lambda target: "another machine")
+    assert len({*variants, key()}) == len(variants) + 1
+
+
+def test_a_version_1_record_opens():
+    record = records.parse(pathlib.Path(__file__).with_name("record_v1.json").read_bytes())
+    assert (record.best, record.trials[1].latency, record.trials[0].skipped[:10]) == (1, 0.25, "it did not")
+
+
+def test_naming_a_tuned_parameter_skips_the_search(searches):
+    kernel = tuned([{"spin": 1, "factor": 5}])(factor=3)
+    assert (kernel(np.ones(N, "float32")) == 3).all() and not searches
+
+
+def test_an_eager_function_runs_the_winner_once_on_the_callers_arrays(searches):
+    @tilecore.autotune(configs=lambda A, step: [{"block": 32}, {"block": 64}], rep=1, warmup=0)
+    @tilecore.jit(target="cpu")
+    def bump(A, step: T.float32, block=None):
+        M = T.const("M")
+        A: T.Tensor((M,), T.float32)
+        with T.Kernel(T.ceildiv(M, block), threads=32) as b:
+            for i in T.Parallel(block):
+                A[b * block + i] += step
+
+    a = np.zeros(100, "float32")
+    bump(a, 1.0)
+    bump(a, 2.0)
+    assert (a == 3).all() and len(searches) == 1
+
+
+def test_some_parameters_may_change_without_a_search(searches):
+    function = tuned([FAST], do_not_specialize=["n"])
+    assert [function(n=n).params[0].shape for n in (64, 128)] == [(64,), (128,)] and len(searches) == 1
+
+
+def test_the_builder_gives_the_same_result():
+    tuner = AutoTuner.from_kernel(doubling, [SLOW, FAST]).set_compile_args(out_idx=[-1], target="cpu")
+    result = tuner.set_profile_args(supply_prog=lambda params: [np.ones(params[0].shape, "float32")]).run(rep=1)
+    assert result.config == FAST and result.kernel.latency == result.latency
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ({"configs": []}, "one or more"),
+        ({"configs": [FAST], "ref_prg": twice}, "ref_prog"),
+        ({"configs": [1]}, "dicts"),
+    ],
+)
+def test_mistaken_settings_are_refused(mistake, message):
+    with pytest.raises(tilecore.TileError, match=message):
+        tuned(**mistake)
+
+
+def test_any_executor_serves():
+    with ThreadPoolExecutor(2) as pool:
+        kernel = tuned([SLOW, {"factor": 3}, FAST], ref_prog=twice, executor=pool)()
+    assert kernel.config == FAST and "differs" in kernel.trials[1].skipped
+
+
+def test_times_from_different_devices_are_not_compared():
+    class Cluster:
+        def __init__(self):
+            self.answers = [("big", 5.0), ("small", 1.0), ("big", 4.0)]
+
+        def submit(self, function, *args):
+            device, latency = self.answers.pop(0)
+            (future := Future()).set_result(measuring.Measurement(latency, device, [], None))
+            return future
+
+    kernel = tuned([{"spin": k} for k in range(3)], executor=Cluster())()
+    assert kernel.config == {"spin": 2} and [trial.device for trial in kernel.trials] == ["big", "small", "big"]
+
+
+def test_a_search_spreads_over_a_ray_cluster():
+    ray = pytest.importorskip("ray")
+    from tilecore.tuning.ray import RayExecutor
+
+    ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=100 << 20, _node_ip_address="127.0.0.1")
+    try:
+        kernel = tuned([SLOW, {"factor": 3}, FAST], ref_prog=twice, executor=RayExecutor(num_cpus=1))()
+    finally:
+        ray.shutdown()
+    assert kernel.config == FAST and kernel.trials[2].device == measuring.device_name(kernel.target)
+
+
+@pytest.mark.gpu
+def test_a_fault_or_a_hang_on_the_gpu_ends_only_its_candidate():
+    def program(spin=0, faults=False):
+        @T.prim_func
+        def faulting(X: T.Tensor((N,), "float32"), Y: T.Tensor((N,), "float32")):
+            with T.Kernel(1, threads=32):
+                T.device_assert(X[0] > 100, "out of order")
+                Y[0] = X[0]
+
+        return faulting if faults else doubling(spin)
+
+    kernel = tuned([{"faults": True}, {"spin": -1}, SLOW, FAST], program, "cuda", ref_prog=twice, timeout=8)()
+    assert kernel.config == FAST and [bool(trial.skipped) for trial in kernel.trials] == [True, True, False, False]
+    kernel.get_profiler().assert_allclose(twice)

@@ -1,0 +1,114 @@
+"""Inputs made up from a kernel's parameters."""
+
+from __future__ import annotations
+
+import enum
+import importlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tilecore.backend import Signature
+from tilecore.context import Target
+from tilecore.errors import TileError
+from tilecore.ir import Buffer, DType, Expr, build, static, visit
+from tilecore.targets import kind_of, resolve_target
+
+if TYPE_CHECKING:
+    from tilecore.compiled import Param
+
+_DLPACK_CUDA = 2
+
+
+class TensorSupplyType(enum.Enum):
+    """`Auto` is uniform in [-1, 1) for floats. Any random supply gives integers from -2 to 2 (unsigned: from 0)."""
+
+    Integer = 1
+    Uniform = 2
+    Normal = 3
+    Randn = 4
+    Zero = 5
+    One = 6
+    Auto = 7
+
+
+def is_gpu(target: Target) -> bool:
+    return _DLPACK_CUDA in kind_of(target.kind).devices
+
+
+def torch_for(target: Target) -> Any:
+    """torch, where a target's made-up inputs are its tensors: on a GPU, and in any program that has imported it."""
+    if not is_gpu(target):
+        return sys.modules.get("torch")
+    try:
+        return importlib.import_module("torch")
+    except ImportError as error:
+        raise TileError("profiling on a GPU needs torch: `pip install torch`") from error
+
+
+def _array(shape: tuple[int, ...], dtype: DType, supply: TensorSupplyType, target: Target) -> Any:
+    if dtype.bits < 8:  # two to a byte
+        shape, dtype = (*shape[:-1], (shape[-1] + 1) // 2), DType("int8" if dtype.kind == "int" else "uint8")
+    if torch := torch_for(target):
+        place = {"device": "cuda" if is_gpu(target) else "cpu"}
+        uniform, normal = lambda: torch.rand(shape, **place), lambda: torch.randn(shape, **place)
+    else:
+        import numpy as np
+
+        uniform, normal = lambda: np.random.random_sample(shape), lambda: np.random.standard_normal(shape)
+    if supply in (TensorSupplyType.Zero, TensorSupplyType.One):
+        values = uniform() * 0 + (supply is TensorSupplyType.One)
+    elif supply is TensorSupplyType.Integer or not dtype.is_float:
+        low, count = {"bool": (0, 2), "uint": (0, 3)}.get(dtype.kind, (-2, 5))
+        values = uniform() * count // 1 + low
+    else:
+        values = normal() if supply in (TensorSupplyType.Normal, TensorSupplyType.Randn) else uniform() * 2 - 1
+    if torch:
+        return values.to(getattr(torch, dtype))
+    from tilecore.ir.semantics import numpy_dtype
+
+    return np.asarray(values).astype(numpy_dtype(dtype))
+
+
+def _extents(name: str, exprs: Sequence[int | Expr], sizes: Mapping[str, int]) -> tuple[int, ...]:
+    unknown = {var for expr in map(build.lift, exprs) for var in expr.free}
+    if missing := sorted({var.name for var in unknown} - sizes.keys()):
+        raise TileError(
+            f"no input can be made up for {name}, since {missing[0]} is only known at a call. "
+            f"Pass the inputs, or dynamic_symbolic_constraints={{{missing[0]!r}: ...}}."
+        )
+    known = {var: build.const(sizes[var.name], var.dtype) for var in unknown}
+    return tuple(static(visit.substitute(build.lift(expr), known)) or 0 for expr in exprs)
+
+
+def make_input(param: Param, supply: TensorSupplyType, target: Target, sizes: Mapping[str, int]) -> Any:
+    if not param.is_scalar:
+        return _array(_extents(param.name, param.shape, sizes), param.dtype, supply, target)
+    if param.name not in sizes:
+        remedy = f"Pass the inputs, or dynamic_symbolic_constraints={{{param.name!r}: ...}}."
+        raise TileError(f"no value can be made up for the scalar {param.name}. {remedy}")
+    return sizes[param.name]
+
+
+def make_inputs(signature: Signature, supply: TensorSupplyType, target: Target, sizes: Mapping[str, int]) -> list[Any]:
+    """An argument for each parameter that is not an output. `sizes` gives scalars and dynamic sizes, by name."""
+    from tilecore.compiled import Param
+
+    inputs = []
+    for param in (each for index, each in enumerate(signature.params) if index not in signature.outputs):
+        if not (isinstance(param, Buffer) and param.strides):
+            inputs.append(make_input(Param.of(param), supply, target, sizes))
+            continue
+        shape, strides = (_extents(param.name, exprs, sizes) for exprs in (param.shape, param.strides))
+        span = 1 + sum(max(n - 1, 0) * step for n, step in zip(shape, strides, strict=True))
+        flat = _array((span,), param.dtype, supply, target)
+        if hasattr(flat, "as_strided"):
+            inputs.append(flat.as_strided(shape, strides))
+        else:
+            inputs.append(type(flat)(shape, flat.dtype, flat.view("uint8"), 0, [n * flat.itemsize for n in strides]))
+    return inputs
+
+
+def get_tensor_supply(supply_type: TensorSupplyType = TensorSupplyType.Integer) -> Callable[[Param], Any]:
+    """A function from one of `kernel.params` to an input for it, on the default target's device."""
+    return lambda param: make_input(param, supply_type, resolve_target(), {})

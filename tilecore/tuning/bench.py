@@ -1,0 +1,99 @@
+"""A test bench: a process that holds the device and the inputs, and is replaced when a candidate ruins it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import hashlib
+import math
+import os
+import threading
+from collections.abc import Iterator
+
+from tilecore import cache
+from tilecore.compiled import CompiledKernel
+from tilecore.context import Target
+from tilecore.profiler.supply import is_gpu, torch_for
+from tilecore.tuning import measuring
+from tilecore.tuning.candidates import Candidate
+from tilecore.tuning.measuring import Measurement, Method, Workload, WrongResult
+from tilecore.tuning.workers import Failure, Worker
+
+_SETUP_TIMEOUT = 600.0  # for importing torch and receiving the inputs, which are no fault of a candidate's
+_loaded: list[Workload] = []  # in a bench's own process
+
+
+def _start_device(target: Target, number: int | None) -> None:
+    if is_gpu(target):
+        torch = torch_for(target)
+        torch.cuda.set_device(number or 0)
+        torch.zeros(1, device="cuda")
+
+
+def _load(data: bytes) -> None:
+    _loaded.clear()
+    _loaded.append(measuring.unpack(data))
+
+
+def _measure(kernel: CompiledKernel, method: Method, limit: float) -> Measurement:
+    return measuring.measure(kernel, _loaded[0], method, limit)
+
+
+@contextlib.contextmanager
+def _alone(device: int | None) -> Iterator[None]:
+    """Keep this user's other searches from timing on the same device meanwhile."""
+    name = hashlib.sha256(f"{os.uname().nodename} {os.environ.get('CUDA_VISIBLE_DEVICES')} {device}".encode())
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            path = os.path.join(cache.private_folder("tuning"), f"{name.hexdigest()[:16]}.lock")
+            fcntl.flock(stack.enter_context(open(path, "w")), fcntl.LOCK_EX)
+        yield
+
+
+class Bench:
+    """`device` is the number of the GPU to use, if there is a choice."""
+
+    def __init__(self, target: Target, device: int | None = None) -> None:
+        self._target, self._device = target, device
+        self._worker, self._lock = Worker(), threading.Lock()
+        self._holding: bytes | None = None
+
+    def _prepare(self, workload: bytes) -> None:
+        """Start the device and send it a packed `Workload`, unless that is done."""
+        if workload != self._holding:
+            self._worker.call(_SETUP_TIMEOUT, _start_device, self._target, self._device)
+            self._worker.call(_SETUP_TIMEOUT, _load, workload)
+            self._holding = workload
+
+    def warm_up(self) -> None:
+        with self._lock, contextlib.suppress(Failure):
+            self._worker.call(_SETUP_TIMEOUT, _start_device, self._target, self._device)
+
+    def measure(
+        self, kernel: CompiledKernel, workload: bytes, method: Method, timeout: float, limit: float
+    ) -> Measurement:
+        with self._lock, _alone(self._device):
+            try:
+                self._prepare(workload)
+                return self._worker.call(timeout, _measure, kernel, method, limit)
+            except Failure as failure:
+                if not isinstance(failure, WrongResult):  # after a fault, a GPU refuses all further work
+                    self.close()
+                raise
+
+    def close(self) -> None:
+        self._holding = None
+        self._worker.close()
+
+
+_shared_bench = functools.cache(Bench)
+
+
+def run_trial(candidate: Candidate, workload: bytes, method: Method, timeout: float) -> Measurement | Failure:
+    """The task that an executor is given: compile, check and time, on whichever machine it runs."""
+    try:
+        kernel = candidate.compile()
+        return _shared_bench(kernel.target).measure(kernel, workload, method, timeout, math.inf)
+    except Exception as error:
+        return Failure.of(error)

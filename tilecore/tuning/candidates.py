@@ -1,0 +1,74 @@
+"""Candidates: traced here, where the user's function is, and compiled in other processes."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import attrs
+
+from tilecore import compiler
+from tilecore.backend import Signature
+from tilecore.compiled import CompiledKernel
+from tilecore.ir import Kernel, MakeTensor, visit
+from tilecore.keys import cache_key
+from tilecore.options import TOOLCHAIN, CompileOptions
+from tilecore.targets import Backend
+from tilecore.tuning.measuring import processors
+from tilecore.tuning.workers import Failure, Worker
+
+
+@attrs.frozen
+class Candidate:
+    """A traced kernel, with options whose target is resolved."""
+
+    kernel: Kernel
+    options: CompileOptions
+
+    def compile(self) -> CompiledKernel:
+        return compiler.compile_with(self.kernel, self.options)
+
+    def signature(self) -> Signature:
+        """How it is called, without compiling it."""
+        recipe = compiler._recipe(self.kernel, self.options)
+        return compiler._signature(recipe, recipe.kernel)
+
+    def key(self) -> str:
+        """Its key in the compile cache."""
+        recipe = compiler._recipe(self.kernel, self.options)
+        toolchain = Backend(recipe.ctx.target).toolchain(recipe.ctx[TOOLCHAIN])
+        return cache_key(recipe.kernel, recipe.ctx, recipe.pipeline, toolchain).digest
+
+    @property
+    def follows_addresses(self) -> bool:
+        """Whether its arguments hold addresses, which mean nothing in another process."""
+        return any(visit.find(launch.body, MakeTensor) for launch in self.kernel.launches)
+
+
+def compile_all(
+    candidates: Sequence[Candidate], timeout: float, done: Callable[[], object]
+) -> list[CompiledKernel | Failure]:
+    """Compile on every processor. Passes are Python, so threads would take turns."""
+    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+
+    def compile_one(candidate: Candidate) -> CompiledKernel | Failure:
+        worker = idle.get()
+        try:
+            if candidate.options.pipeline:  # its passes may be defined where no other process can import them
+                return candidate.compile()
+            return worker.call(timeout, Candidate.compile, candidate)
+        except Exception as error:
+            return Failure.of(error)
+        finally:
+            idle.put(worker)
+            done()
+
+    count = max(1, min(processors(), len(candidates)))
+    with contextlib.ExitStack() as stack:
+        threads = stack.enter_context(ThreadPoolExecutor(count))
+        for _ in range(count):
+            idle.put(stack.enter_context(contextlib.closing(Worker())))
+        stack.callback(threads.shutdown, wait=False, cancel_futures=True)
+        return list(threads.map(compile_one, candidates))

@@ -1,0 +1,173 @@
+"""`autotune`, which wraps a jit function so that its tuned parameters choose themselves."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import copy
+import functools
+import inspect
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from tilecore.compiled import CompiledKernel
+from tilecore.errors import TileError
+from tilecore.jit import JitFunction
+from tilecore.profiler import arrays
+from tilecore.tuning.candidates import Candidate
+from tilecore.tuning.records import Record
+from tilecore.tuning.search import Config, Search
+from tilecore.tuning.settings import Settings
+from tilecore.tuning.workloads import describe
+
+Configs = Iterable[Config] | Callable[..., Iterable[Config]]
+
+_inputs: contextvars.ContextVar[Sequence[Any] | None] = contextvars.ContextVar("inputs", default=None)
+
+
+@contextlib.contextmanager
+def set_autotune_inputs(*inputs: Any) -> Iterator[None]:
+    """Within this block, searches run on these inputs, given singly or as one list, and make none up."""
+    token = _inputs.set(list(inputs[0] if len(inputs) == 1 and isinstance(inputs[0], list | tuple) else inputs))
+    try:
+        yield
+    finally:
+        _inputs.reset(token)
+
+
+@attrs.frozen
+class _Winner:
+    function: JitFunction
+    config: Config
+    keywords: Config  # the configuration, without its `pass_configs`
+    record: Record | None  # None where the caller chose
+
+
+def _checked(configs: Iterable[Config]) -> list[Config]:
+    found = list(configs) if isinstance(configs, Iterable) else []
+    if not found or not all(isinstance(config, Mapping) for config in found):
+        raise TileError(f"configs must be a list of one or more dicts of keywords, not {configs!r}")
+    return [dict(config) for config in found]
+
+
+class TunedFunction:
+    """It is called as the jit function is, without the tuned parameters."""
+
+    def __init__(self, function: JitFunction, configs: Configs, settings: Settings, unkeyed: Sequence[str]) -> None:
+        if not isinstance(function, JitFunction):
+            raise TileError(f"autotune goes above @tilecore.jit, but was given {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self.function, self._settings, self._unkeyed = function, settings, frozenset(unkeyed)
+        self._configs = configs if callable(configs) else _checked(configs)
+        self._positional = list(function.signature.parameters)
+        self._winners: dict[Any, _Winner] = {}
+        self._kernels: dict[tuple[int, int], CompiledKernel] = {}
+        self._lock = threading.RLock()
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        if not self.function.is_eager:
+            return self.compile(*args, **named)
+        winner = self._winner(args, named)
+        args, named = self._merged(args, named, winner.keywords)
+        return winner.function(*args, **named)
+
+    def compile(self, *args: Any, **named: Any) -> CompiledKernel:
+        """The best kernel, with `.config`, `.latency`, `.ref_latency` and `.trials` if there was a search."""
+        winner = self._winner(args, named)
+        args, named = self._merged(args, named, winner.keywords)
+        plain = winner.function.compile(*args, **named)
+        if (record := winner.record) is None:
+            return plain
+        if (key := (id(winner), id(plain))) not in self._kernels:  # both are remembered, so their ids are theirs
+            kernel = copy.copy(plain)
+            vars(kernel).update(config=dict(winner.config), trials=record.trials, ref_latency=record.ref_latency)
+            vars(kernel).update(latency=record.trials[record.best].latency)
+            self._kernels.setdefault(key, kernel)
+        return self._kernels[key]
+
+    def _merged(self, args: tuple[Any, ...], named: Config, keywords: Config) -> tuple[tuple[Any, ...], Config]:
+        """A call's arguments with a configuration's in their places."""
+        given = dict(zip(self._positional, args, strict=False))
+        merged = (*(keywords.get(name, value) for name, value in given.items()), *args[len(given) :])
+        return merged, {**named, **{name: value for name, value in keywords.items() if name not in given}}
+
+    def _winner(self, args: tuple[Any, ...], named: Config) -> _Winner:
+        given = {**dict(zip(self._positional, args, strict=False)), **named}
+        scalars = self.function.run_time  # a run-time scalar may differ at every call, and compiles nothing
+        key = tuple(
+            (name, _hashable(describe(value)) if name not in scalars or arrays.is_array(value) else value is None)
+            for name, value in given.items()
+            if name not in self._unkeyed
+        ) + args[len(self._positional) :]  # fmt: skip
+        if (winner := self._winners.get(key)) is None:
+            with self._lock:
+                winner = self._winners[key] = self._winners.get(key) or self._choose(args, named, given)
+        return winner
+
+    def _expand_configs(self, args: tuple[Any, ...], named: Config) -> list[Config]:
+        if not callable(self._configs):
+            return self._configs
+        try:
+            inspect.signature(self._configs).bind(*args, **named)
+        except TypeError:
+            return _checked(self._configs())
+        return _checked(self._configs(*args, **named))
+
+    def _under(self, config: Config) -> tuple[JitFunction, Config]:
+        """The jit function with a configuration's own `pass_configs`, if it has any, and the rest of its keywords."""
+        if "pass_configs" not in config or "pass_configs" in self._positional:
+            return self.function, config
+        options = {**self.function.options.pass_configs, **(config["pass_configs"] or {})}
+        keywords = {name: value for name, value in config.items() if name != "pass_configs"}
+        return self.function.with_options(pass_configs=options), keywords
+
+    def _choose(self, args: tuple[Any, ...], named: Config, given: Config) -> _Winner:
+        configs, function = self._expand_configs(args, named), self.function
+        if any(name in given and name not in self._unkeyed for config in configs for name in config):
+            parameters = function.signature.parameters
+            required = {name for name, parameter in parameters.items() if parameter.default is parameter.empty}
+            rest = {name: value for name, value in configs[0].items() if name in required - given.keys()}
+            return _Winner(function, rest, rest, None)
+
+        tensors = [value for name in function.run_time if arrays.is_array(value := given.get(name))]
+        target = function.options.resolved_target(int(tensor.__dlpack_device__()[0]) for tensor in tensors)
+
+        def trace(config: Config) -> tuple[Candidate, Sequence[Any] | None]:
+            variant, keywords = self._under(config)
+            merged_args, merged_named = self._merged(args, named, keywords)
+            kernel = variant.get_tir(*merged_args, **merged_named)
+            inputs = _inputs.get()
+            if inputs is None and tensors and not self._settings.supply_prog:
+                values = {name: parameter.default for name, parameter in function.signature.parameters.items()}
+                values |= {**given, **keywords}
+                inputs = [values[p.name] for index, p in enumerate(kernel.params) if index not in kernel.outputs]
+            return Candidate(kernel, attrs.evolve(variant.options, target=target)), inputs
+
+        record = Search(function.function.__name__, configs, trace, target, self._settings).run()
+        variant, keywords = self._under(best := configs[record.best])
+        return _Winner(variant, best, keywords, record)
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return tuple((key, _hashable(item)) for key, item in value.items())
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
+
+
+def autotune(
+    *, configs: Configs, do_not_specialize: Sequence[str] | None = None, **settings: Any
+) -> Callable[[JitFunction], TunedFunction]:
+    """Decorate a jit function, so that a call searches `configs` for the fastest that is right.
+
+    `configs` are dicts of keywords, or a function of the call's arguments that gives them. The parameters in
+    `do_not_specialize` may change without a new search. `tilecore.tuning.settings.Settings` has the other keywords.
+    """
+    unkeyed = [do_not_specialize] if isinstance(do_not_specialize, str) else do_not_specialize or ()
+    return functools.partial(TunedFunction, configs=configs, settings=Settings().updated(**settings), unkeyed=unkeyed)

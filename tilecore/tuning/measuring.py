@@ -1,0 +1,115 @@
+"""Checking and timing one compiled candidate. This runs wherever the device is, in a process that may be killed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import os
+import pickle
+import platform
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import attrs
+from numpy.typing import NDArray
+
+from tilecore.compiled import CompiledKernel
+from tilecore.context import Target
+from tilecore.profiler import arrays, do_bench
+from tilecore.profiler.profiler import Tolerance, results_of, written_inputs
+from tilecore.profiler.supply import is_gpu, torch_for
+from tilecore.tuning.workers import Failure
+
+_SAMPLES = 1024
+
+
+@attrs.frozen
+class Method:
+    warmup: float = 25
+    rep: float = 100
+    backend: str = "event"
+    tolerance: Tolerance = Tolerance()
+    wants_results: bool = False  # for a check that only the caller can run
+
+
+class Workload(NamedTuple):
+    inputs: Sequence[Any]
+    expected: Sequence[Any] | None
+
+
+class Measurement(NamedTuple):
+    latency: float
+    device: str
+    samples: list[NDArray[Any]]  # of each result, to compare candidates with each other
+    results: bytes | None
+
+
+def pack(value: Any) -> bytes:
+    """Arrays, for another process. Plain pickle cannot read back every type of torch tensor."""
+    if any(map(arrays.is_torch, _leaves(value))):
+        import torch
+
+        torch.save(value, buffer := io.BytesIO())
+        return buffer.getvalue()
+    return pickle.dumps(value)
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [leaf for part in value for leaf in _leaves(part)] if isinstance(value, list | tuple) else [value]
+
+
+def unpack(data: bytes) -> Any:
+    """What `pack` wrote, with any GPU tensors on the current device."""
+    if not data.startswith(b"PK"):  # torch writes a zip file
+        return pickle.loads(data)
+    import torch
+
+    def place(storage: Any, location: str) -> Any:
+        return storage.cuda() if location.startswith("cuda") else storage
+
+    return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
+
+
+def device_name(target: Target) -> str:
+    """What a time depends on, of the hardware that this process would run a target on. Empty if there is none."""
+    if is_gpu(target):
+        cuda = torch_for(target).cuda
+        if not cuda.is_available():
+            return ""
+        gpu = cuda.get_device_properties(cuda.current_device())
+        return f"{gpu.name}, {gpu.multi_processor_count} multiprocessors"
+    model = platform.machine()
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), model)
+    return f"{model}, {os.environ.get('TILECORE_NUM_THREADS') or processors()} threads"
+
+
+def processors() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def time_calls(function: Any, inputs: Sequence[Any], target: Target, method: Method, limit: float) -> float:
+    call, backend = functools.partial(function, *inputs), method.backend if is_gpu(target) else "wall"
+    return float(do_bench(call, method.warmup, method.rep, backend=backend, return_mode="median", give_up_above=limit))
+
+
+def _sample(result: Any) -> NDArray[Any]:
+    flat = arrays.widened(result).reshape(-1)
+    return arrays.on_host(flat[:: max(1, len(flat) // _SAMPLES) | 1]).copy()
+
+
+def measure(kernel: CompiledKernel, workload: Workload, method: Method, limit: float) -> Measurement:
+    """A candidate is timed only if its results are right, and only briefly if it takes longer than `limit`."""
+    results = results_of(kernel, kernel.signature, workload.inputs)
+    samples = [_sample(result) for result in results]
+    if workload.expected is not None and (problem := method.tolerance.mismatch(results, workload.expected)):
+        raise WrongResult(f"it differs from the reference: {problem}")
+    written = written_inputs(kernel.signature, workload.inputs)
+    with arrays.restoring(written):
+        latency = time_calls(kernel, workload.inputs, kernel.target, method, limit)
+    return Measurement(latency, device_name(kernel.target), samples, pack(results) if method.wants_results else None)
+
+
+class WrongResult(Failure):
+    """The candidate ran, and left its process sound."""
