@@ -35,7 +35,7 @@ class TargetKind:
 
 @attrs.frozen
 class Signature(Node):
-    """How a kernel is called. The fields are as in `ir.Kernel`, but for the last two."""
+    """How a kernel is called. The fields are as in `ir.Kernel`, but for the last three."""
 
     name: str
     params: tuple[Buffer | Var, ...]
@@ -44,6 +44,7 @@ class Signature(Node):
     alignments: FrozenMap[Buffer, int]
     used: tuple[Buffer, ...]  # the tensors that the traced body touches; any other may be None
     written: tuple[Buffer, ...]
+    in_place: tuple[tuple[Buffer, Buffer], ...] = ()  # (written, read) tensors that may be one array
 
 
 @attrs.frozen

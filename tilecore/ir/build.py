@@ -21,8 +21,15 @@ Value = Expr | int | float
 # The table's meanings on Python integers, which spares index arithmetic the import of NumPy.
 _ON_INTEGERS: dict[str, Callable[..., int]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "eq", "ne", "lt", "le")},
-    **{"min": min, "max": max, "not": operator.not_, "and": operator.and_, "or": operator.or_},
-    **{"bit_and": operator.and_, "bit_or": operator.or_, "bit_xor": operator.xor, "bit_not": operator.invert},
+    "min": min,
+    "max": max,
+    "not": operator.not_,
+    "and": operator.and_,
+    "or": operator.or_,
+    "bit_and": operator.and_,
+    "bit_or": operator.or_,
+    "bit_xor": operator.xor,
+    "bit_not": operator.invert,
     "floordiv": lambda a, b: a // b if b else 0,
     "floormod": lambda a, b: a % b if b else 0,
     "cast": int,

@@ -54,7 +54,9 @@ def _clz(np: Any, a: Any) -> Any:
 _APPROXIMATE = {
     **{name: name for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p")},
     **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    **{"asin": "arcsin", "acos": "arccos", "atan": "arctan"},
+    "asin": "arcsin",
+    "acos": "arccos",
+    "atan": "arctan",
 }
 
 OPS: dict[str, OpInfo] = {

@@ -20,6 +20,16 @@ def tilecore_options() -> Iterable[Option[Any]]:
 
 @hookimpl
 def tilecore_passes(target: Target) -> Iterable[Pass]:
-    from tilecore_passes import roles, simplifying, variables
+    from tilecore_passes import expanding, reductions, roles, simplifying, variables
+    from tilecore_passes.layouts import inference
 
-    return variables.LowerVarInit(), simplifying.Simplify(), roles.FindRoles(), roles.PrivatizeFragments()
+    return (
+        variables.LowerVarInit(),
+        simplifying.Simplify(),
+        roles.FindRoles(),
+        roles.PrivatizeFragments(),
+        expanding.ExpandOperations(),
+        inference.InferLayouts(),
+        inference.AssignThreads(),
+        reductions.LowerReductions(),
+    )

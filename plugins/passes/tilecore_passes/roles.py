@@ -31,7 +31,7 @@ from tilecore.ir import (
 )
 from tilecore_passes import tile_ops
 from tilecore_passes.uniformity import Uniformity
-from tilecore_passes.walking import Team, is_collective
+from tilecore_passes.walking import Team, is_collective, orders_roles
 
 
 @attrs.frozen
@@ -57,14 +57,14 @@ def _with_roles(launch: Launch) -> Body:
         for stmt in body:
             if isinstance(stmt, Let) and stmt.value.pure and launch.thread in stmt.value.free | values.keys():
                 values[stmt.var] = visit.substitute(stmt.value, values)
-            if isinstance(stmt, If) and uniformity.varies(stmt.condition) and is_collective(stmt):
+            if isinstance(stmt, If) and uniformity.varies(stmt.condition) and _is_role(stmt):
                 result += visit.as_body(branches(stmt, team), stmt)
             else:
                 result.append(visit.map_bodies(stmt, lambda inner: convert(inner, team.inside(stmt))))  # noqa: B023
         return tuple(result)
 
     def branches(stmt: If, team: Team) -> Body:
-        parts = _conjuncts(stmt.condition)
+        parts = conjuncts(stmt.condition)
         uniform = [part for part in parts if not uniformity.varies(part)]
         if uniform:
             inner = attrs.evolve(stmt, condition=build.all_of(part for part in parts if part not in uniform))
@@ -86,9 +86,13 @@ def _with_roles(launch: Launch) -> Body:
     return convert(launch.body, Team(0, launch.threads))
 
 
-def _conjuncts(condition: Expr) -> list[Expr]:
+def _is_role(stmt: If) -> bool:
+    return is_collective(stmt) or any(map(orders_roles, visit.walk(stmt)))
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
     if isinstance(condition, Op) and condition.name == "and":
-        return [part for arg in condition.args for part in _conjuncts(arg)]
+        return [part for arg in condition.args for part in conjuncts(arg)]
     return [condition]
 
 

@@ -1,21 +1,26 @@
-"""The element-by-element meaning of copies and fills."""
+"""The element-by-element meaning of tile operations."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+import attrs
+
 from tilecore.ir import (
     Atomic,
     Body,
+    Buffer,
     Copy,
     Expr,
     Fill,
     For,
+    Gemm,
     If,
     Load,
     LoopKind,
     Parallel,
     Region,
+    Scope,
     Stmt,
     Store,
     Var,
@@ -23,6 +28,7 @@ from tilecore.ir import (
     static,
     visit,
 )
+from tilecore.ir.dtypes import INT32
 
 
 def counters(extents: Sequence[Expr]) -> tuple[Var, ...]:
@@ -69,3 +75,44 @@ def serially(loop: Parallel, kind: LoopKind = LoopKind.SERIAL) -> Body:
     for var, extent in zip(reversed(loop.vars), reversed(loop.extents), strict=True):
         body = (For(var, extent, body, kind, loc=loop.loc),)
     return body
+
+
+def product(gemm: Gemm) -> Parallel:
+    """The loop that computes a product one element at a time."""
+    i, j = position = counters(gemm.c.shape)
+    k, dtype = Var("k", INT32), gemm.c.buffer.dtype
+    a = load(gemm.a, (k, i) if gemm.transpose_a else (i, k))
+    b = load(gemm.b, (j, k) if gemm.transpose_b else (k, j))
+    total = load(gemm.c, position)
+    step = store(gemm.c, position, build.add(total, build.mul(build.cast(a, dtype), build.cast(b, dtype))))
+    clear = If(gemm.clear, (store(gemm.c, position, build.const(0, dtype)),))
+    return Parallel(position, gemm.c.shape, (clear, For(k, build.const(gemm.mnk[2]), (step,))), loc=gemm.loc)
+
+
+def without_fragment_views(body: Body) -> Body:
+    """Reach each fragment through its root. The views must have elements of the root's width."""
+
+    def is_view(buffer: Buffer) -> bool:
+        return buffer.scope is Scope.FRAGMENT and buffer.base is not None
+
+    if not any(map(is_view, visit.buffers(body))):
+        return body
+
+    def in_root(view: Buffer, indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        return build.unflatten(build.flatten(indices, view.shape), view.root.shape)
+
+    def read(expr: Expr) -> Expr | None:
+        if isinstance(expr, Load) and is_view(view := expr.buffer):
+            return build.bitcast(Load(view.root, in_root(view, expr.indices)), view.dtype)
+        return None
+
+    def as_loop(stmt: Stmt) -> Stmt | None:
+        return expand(stmt) if isinstance(stmt, Copy | Fill) and any(map(is_view, visit.buffers(stmt))) else None
+
+    def write(stmt: Stmt) -> Stmt | None:
+        if isinstance(stmt, Store | Atomic) and is_view(view := stmt.buffer):
+            value = build.bitcast(stmt.value, view.root.dtype)
+            return attrs.evolve(stmt, buffer=view.root, indices=in_root(view, stmt.indices), value=value)
+        return None
+
+    return visit.rewrite(visit.rewrite_exprs(visit.rewrite(body, as_loop), read), write)

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from tilecore.ir import Body, Buffer, Expr, Kernel, Launch, Mode, Scope, Stmt, Threads, Var, build, visit
+from tilecore.ir import Body, Buffer, Expr, Kernel, Launch, Mode, Scope, Stmt, Sync, SyncWarp, Threads, Var, build, visit
 from tilecore.ir.simplify import Facts
+
+WARP = 32
 
 
 class Team(NamedTuple):
@@ -17,6 +19,13 @@ class Team(NamedTuple):
 
     def inside(self, stmt: Stmt) -> Team:
         return Team(stmt.first, stmt.count) if isinstance(stmt, Threads) else self
+
+    @property
+    def is_whole_warps(self) -> bool:
+        return self.first % WARP == 0 and self.size % WARP == 0
+
+    def covers(self, other: Team) -> bool:
+        return self.first <= other.first and other.first + other.size <= self.first + self.size
 
     def includes(self, thread: Var) -> Expr:
         return build.all_of([build.le(self.first, thread), build.lt(thread, self.first + self.size)])
@@ -65,6 +74,11 @@ def rewrite_within(stmt: Stmt, site: Site, rule: Callable[[Stmt, Site], visit.Re
 def is_collective(code: Stmt | Iterable[Stmt]) -> bool:
     """Whether the code holds anything that a range of threads does together."""
     return any(stmt.collective for stmt in visit.walk(code))
+
+
+def orders_roles(stmt: Stmt) -> bool:
+    """Whether a statement may order some of the block's warps against others."""
+    return stmt.barrier is not None if isinstance(stmt, Sync) else stmt.synchronizes and not isinstance(stmt, SyncWarp)
 
 
 class Uses(NamedTuple):

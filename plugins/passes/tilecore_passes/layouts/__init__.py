@@ -1,0 +1,1 @@
+"""Layout inference: which threads hold each fragment, and run each iteration of a parallel loop."""

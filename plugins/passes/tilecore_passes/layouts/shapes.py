@@ -1,0 +1,97 @@
+"""Layouts made from nothing, or from another by moving and dropping axes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+from tilecore.ir import Digit, Layout
+from tilecore_passes.walking import Team
+
+
+def team_of(layout: Layout) -> Team:
+    return Team(layout.first, layout.thread_count)
+
+
+def replicated(shape: tuple[int, ...], team: Team) -> Layout:
+    """Every thread holds every element."""
+    return Layout(shape, (Digit(team.size, 0),), (Digit(math.prod(shape), 1),), shape, team.first)
+
+
+def _strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def remap(layout: Layout, targets: Sequence[int | None], shape: tuple[int, ...]) -> Layout | None:
+    """Move each axis to its target among the axes of `shape`. Threads along an axis with no target become replicas.
+
+    There is no such layout if the result is too small for `shape`, or if a digit straddles two axes unevenly.
+    """
+    padded = [1] * len(shape)
+    for extent, target in zip(layout.padded, targets, strict=True):
+        if target is not None:
+            padded[target] = extent
+    if any(have < want for have, want in zip(padded, shape, strict=True)):
+        return None
+    kept = [target for extent, target in zip(layout.padded, targets, strict=True) if extent > 1]
+    if None not in kept and kept == sorted(kept):  # type: ignore[type-var]
+        return Layout(shape, layout.threads, layout.registers, tuple(padded), layout.first)
+    old, new = _strides(layout.padded), _strides(padded)
+    moved: tuple[list[Digit], list[Digit]] = [], []
+    for digits, result in zip((layout.threads, layout.registers), moved, strict=True):
+        for extent, stride in digits:
+            if not stride:
+                result.append(Digit(extent, 0))
+            while stride and extent > 1:
+                axis = next(axis for axis, step in enumerate(old) if step <= stride)
+                room, uneven = divmod(old[axis] * layout.padded[axis], stride)
+                part = min(extent, room)
+                if uneven or stride % old[axis] or extent % part or room % part:
+                    return None
+                target = targets[axis]
+                result.append(Digit(part, 0 if target is None else stride // old[axis] * new[target]))
+                extent, stride = extent // part, stride * part
+    registers = tuple(digit for digit in moved[1] if digit.stride)
+    return Layout(shape, tuple(moved[0]), registers, tuple(padded), layout.first)
+
+
+def _factorings(number: int, parts: int) -> Iterator[tuple[int, ...]]:
+    if parts == 1:
+        yield (number,)
+        return
+    for factor in (n for n in range(1, number + 1) if number % n == 0):
+        yield from ((factor, *rest) for rest in _factorings(number // factor, parts - 1))
+
+
+@functools.lru_cache(maxsize=256)
+def coalesced(shape: tuple[int, ...], team: Team, inner: int, width: int) -> Layout:
+    """Give each thread up to `width` neighbours along axis `inner`, and the next thread the next ones.
+
+    Each digit stays within one axis, so that any axis can be reduced or broadcast. An axis that its threads do not
+    divide is padded. For (64, 96) on 128 threads at a width of 8, four threads cover 32 columns of a row.
+    """
+    if not shape:
+        return replicated(shape, team)
+    while width > 1 and (shape[inner] % width or width * team.size > math.prod(shape)):
+        width //= 2
+    order = [inner, *(axis for axis in reversed(range(len(shape))) if axis != inner and shape[axis] > 1)]
+    widths = [width] + [1] * (len(order) - 1)
+
+    def rounds(threads: tuple[int, ...]) -> list[int]:
+        return [-(-shape[axis] // (count * each)) for axis, count, each in zip(order, threads, widths, strict=True)]
+
+    def cost(threads: tuple[int, ...]) -> tuple[float, ...]:
+        shortfall = max(min(shape[inner], max(8 * width, 32)) / (threads[0] * width), 1)
+        lengths = [count * trips for count, trips in zip(threads, rounds(threads), strict=True)]
+        return (math.prod(rounds(threads)) * math.sqrt(shortfall), math.prod(lengths[:-1]), *(-n for n in threads))
+
+    threads = min(_factorings(team.size, len(order)), key=cost)
+    padded = list(shape)
+    for axis, count, each, trips in zip(order, threads, widths, rounds(threads), strict=True):
+        padded[axis] = count * each * trips
+    strides = _strides(padded)
+    steps = [strides[axis] * each for axis, each in zip(order, widths, strict=True)]
+    across = tuple(Digit(count, step) for count, step in zip(threads, steps, strict=True))
+    within = [Digit(trips, step * count) for trips, step, count in zip(rounds(threads), steps, threads, strict=True)]
+    return Layout(shape, across, (Digit(width, strides[inner]), *within), tuple(padded), team.first)

@@ -1,0 +1,105 @@
+"""Choose layouts. What is pinned or demanded comes first, then what follows from it, then what coalesces best.
+
+The choices may conflict. `Solution.conflicts` lists the accesses that cannot be made in registers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from tilecore.ir import Buffer, Layout, Mode, Scope
+from tilecore_passes.layouts import ownership, shapes
+from tilecore_passes.layouts.loops import Access, Loop
+
+_VECTOR_BITS = 128
+
+
+class Solution:
+    def __init__(self, loops: Sequence[Loop], fixed: Mapping[Buffer, Layout]) -> None:
+        self.fragments: dict[Buffer, Layout] = dict(fixed)
+        self.loops: dict[Loop, Layout] = {}
+        self._all = loops
+        # A reducer takes its layout from a loop that updates it, where no update need leave its thread.
+        self._reducers = {a.buffer for loop in loops for a in loop.fragments if a.mode is Mode.UPDATE and a.indices}
+        self._derived: dict[tuple[Loop, Access], Layout | None] = {}
+        self._allowed: dict[tuple[Loop, Layout, Access], bool] = {}
+        for loop in loops:
+            if (pinned := loop.parallel.layout) and pinned.shape == loop.shape and self._suits(loop, pinned):
+                self._assign(loop, pinned)
+        waiting = sorted((loop for loop in loops if loop not in self.loops), key=self._urgency)
+        while waiting:
+            choices = ((loop, layout) for loop in waiting if (layout := self._following(loop)))
+            loop, layout = next(choices, None) or (waiting[0], self._free(waiting[0]))
+            waiting.remove(loop)
+            self._assign(loop, layout)
+
+    def conflicts(self, loop: Loop, layout: Layout | None = None) -> list[Access]:
+        """The accesses to fragments of known layout that the loop's threads do not hold."""
+        layout = layout or self.loops[loop]
+        known = [access for access in loop.fragments if access.buffer in self.fragments]
+        for access in known:
+            if (loop, layout, access) not in self._allowed:
+                held = self.fragments[access.buffer]
+                self._allowed[loop, layout, access] = ownership.allows(loop, layout, access, held)
+        return [access for access in known if not self._allowed[loop, layout, access]]
+
+    def _urgency(self, loop: Loop) -> tuple[int, ...]:
+        """Loops with fragments go first: those of the narrowest role, and among them the largest."""
+        return not loop.fragments, loop.team.size, -loop.size, -len(loop.memory)
+
+    def _suits(self, loop: Loop, layout: Layout) -> bool:
+        return loop.team.covers(shapes.team_of(layout)) and not (loop.unrepeatable and layout.replicas > 1)
+
+    def _assign(self, loop: Loop, layout: Layout) -> None:
+        self.loops[loop] = layout
+        for access in loop.fragments:
+            if access.buffer in self.fragments or (access.buffer in self._reducers and access.mode is not Mode.UPDATE):
+                continue
+            held = ownership.fragment_layout(loop, layout, access)
+            if held and ownership.allows(loop, layout, access, held):
+                self.fragments[access.buffer] = held
+
+    def _cheapest(self, loop: Loop, layouts: Iterable[Layout]) -> Layout | None:
+        """The first of the layouts that send the fewest elements through shared memory."""
+
+        def cost(layout: Layout) -> int:
+            return sum(
+                math.prod(a.buffer.dims) * (1 if a.mode is Mode.READ else 2) for a in self.conflicts(loop, layout)
+            )
+
+        return min((layout for layout in dict.fromkeys(layouts) if self._suits(loop, layout)), key=cost, default=None)
+
+    def _following(self, loop: Loop) -> Layout | None:
+        known = [access for access in loop.fragments if access.buffer in self.fragments]
+        candidates = []
+        for access in sorted(known, key=lambda a: (a.mode is not Mode.WRITE, self.fragments[a.buffer].replicas)):
+            held = self.fragments[access.buffer]
+            # Reading what every thread holds says nothing about where the loop should run.
+            if access.mode is Mode.WRITE or held.replicas < held.thread_count:
+                if (loop, access) not in self._derived:
+                    self._derived[loop, access] = ownership.loop_layout(loop, access, held)
+                candidates.append(self._derived[loop, access])
+        return self._cheapest(loop, filter(None, candidates))
+
+    def _free(self, loop: Loop) -> Layout:
+        """Loops that may pass values to each other in registers get the same layout if they have the same shape."""
+        peers = [loop]
+        if loop.fragments or loop.visible:
+            alike = (other for other in self._all if (other.shape, other.team) == (loop.shape, loop.team))
+            peers = [other for other in alike if other.fragments or other.visible]
+        moves = [
+            (access, axis) for peer in peers for access in peer.memory if (axis := peer.inner_axis(access)) is not None
+        ]
+        weights = {axis: 0 for axis in reversed(range(len(loop.shape))) if loop.shape[axis] > 1}
+        for access, axis in moves:
+            weights[axis] += access.buffer.dtype.bits * (4 if access.buffer.scope is Scope.GLOBAL else 1)
+        inner = max(weights, key=weights.__getitem__, default=0)
+        bits = [access.buffer.dtype.bits for access, axis in moves if axis == inner] or [32]
+        width = min(_VECTOR_BITS // min(bits), 2 * _VECTOR_BITS // max(bits), 16)
+        hint = next((peer.parallel.width for peer in peers if peer.parallel.width), None)
+        fresh = shapes.coalesced(loop.shape, loop.team, inner, hint & -hint if hint else width)
+        taken = [self.loops[peer] for peer in peers if peer in self.loops and self.loops[peer].replicas == 1]
+        whole = [layout for layout in taken if shapes.team_of(layout) == loop.team]
+        alone = Layout(loop.shape, (), shapes.replicated(loop.shape, loop.team).registers, first=loop.team.first)
+        return self._cheapest(loop, [*whole[:1], fresh] if loop.visible else [fresh, *whole]) or alone

@@ -1,0 +1,191 @@
+"""Updates of fragments: each thread gathers its own share, and then the holders of an element combine theirs.
+
+The holders differ in the digits of stride zero. Those that lie within a warp are combined by shuffles, and the
+rest through shared memory, in one order for all, so that every replica ends with the same bits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import attrs
+
+from tilecore.context import PassContext, Phase
+from tilecore.ir import (
+    Alloc,
+    Atomic,
+    Body,
+    Buffer,
+    Expr,
+    For,
+    If,
+    Kernel,
+    Launch,
+    Layout,
+    Load,
+    LoopKind,
+    Mode,
+    Parallel,
+    Scope,
+    Shuffle,
+    Stmt,
+    Store,
+    Threads,
+    Var,
+    While,
+    build,
+    visit,
+)
+from tilecore.ir.dtypes import FLOAT32, INT32
+from tilecore_passes import tile_ops
+from tilecore_passes.layouts.shapes import team_of
+from tilecore_passes.walking import WARP
+
+
+@attrs.frozen
+class LowerReductions:
+    """Turn updates of a fragment into partial results in each thread, combined once after the loops that make them."""
+
+    name = "lower-reductions"
+    phase = Phase.SCHEDULE
+
+    def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
+        return visit.map_launch_bodies(kernel, lambda launch: _lowered(launch.body, launch))
+
+
+def _lowered(body: Body, launch: Launch) -> Body:
+    result: list[Stmt] = []
+    for old in body:
+        stmt = old
+        after: list[Stmt] = []
+        for root, op in _only_updated(stmt):
+            partial = Partial.of(root, op, launch)
+            result += visit.as_body(partial.start(), old)
+            after += visit.as_body(partial.finish(), old)
+            (stmt,) = visit.rewrite((stmt,), partial.gather)
+        result += [visit.map_bodies(stmt, lambda inner: _lowered(inner, launch)), *after]
+    return tuple(result)
+
+
+def _only_updated(stmt: Stmt) -> list[tuple[Buffer, str]]:
+    if not isinstance(stmt, Parallel | For | While) or visit.find(stmt, Threads):
+        return []
+    updates = dict.fromkeys((a.buffer, a.op) for a in visit.find(stmt, Atomic) if a.buffer.scope is Scope.FRAGMENT)
+    if not updates:
+        return []
+    others = {e.region.buffer for e in visit.effects(stmt) if e.region and e.mode is not Mode.UPDATE}
+    others.update(alloc.buffer for alloc in visit.find(stmt, Alloc))
+    roots = [root for root, _ in updates]
+    return [(root, op) for root, op in updates if root not in others and roots.count(root) == 1]
+
+
+def each_register(count: int, body: Callable[[Var], Body]) -> Stmt:
+    register = Var("r", INT32)
+    return For(register, build.const(count), body(register), LoopKind.UNROLLED)
+
+
+@attrs.frozen
+class Partial:
+    """Each thread's share of the updates to one fragment."""
+
+    root: Buffer
+    op: str
+    layout: Layout
+    thread: Var
+    values: Buffer
+
+    @staticmethod
+    def of(root: Buffer, op: str, launch: Launch) -> Partial:
+        layout = launch.layouts[root]
+        dtype = FLOAT32 if root.dtype.is_float and root.dtype.bits < 32 else root.dtype
+        values = Buffer(f"{root.name}_part", build.shape_of([layout.register_count]), dtype, Scope.LOCAL, loc=root.loc)
+        return Partial(root, op, layout, launch.thread, values)
+
+    def _each(self, body: Callable[[Var], Body]) -> Stmt:
+        return each_register(self.layout.register_count, body)
+
+    def _fold(self, register: Expr, value: Expr) -> Store:
+        return Store(self.values, (register,), build.op(self.op, Load(self.values, (register,)), value))
+
+    def start(self) -> Body:
+        dtype = self.values.dtype
+        # Adding to minus zero changes nothing, not even a sign, so the first addition costs nothing.
+        nothing = build.const(-0.0, dtype) if self.op == "add" and dtype.is_float else build.identity(self.op, dtype)
+        return Alloc(self.values), self._each(lambda r: (Store(self.values, (r,), nothing),))
+
+    def gather(self, loop: Stmt) -> Stmt | None:
+        if not isinstance(loop, Parallel) or loop.layout is None:
+            return None
+        once = loop.layout.is_first_replica(self.thread)
+
+        def rule(stmt: Stmt) -> Stmt | None:
+            if not isinstance(stmt, Atomic) or stmt.buffer is not self.root:
+                return None
+            fold = self._fold(self.layout.register_of(stmt.indices), build.cast(stmt.value, self.values.dtype))
+            return fold if once is build.TRUE else If(once, (fold,))
+
+        return attrs.evolve(loop, body=visit.rewrite(loop.body, rule))
+
+    def finish(self) -> Body:
+        position, whole = tile_ops.counters(self.root.shape), build.whole(self.root)
+        old = build.cast(tile_ops.load(whole, position), self.values.dtype)
+        total = build.op(self.op, old, Load(self.values, (self.layout.register_of(position),)))
+        return (
+            *self.combine(),
+            Parallel(position, whole.shape, (tile_ops.store(whole, position, total),), self.layout),
+        )
+
+    def combine(self) -> Body:
+        """Leave every holder of an element with the combination of all their shares."""
+        team = team_of(self.layout)
+        rank, member = build.sub(self.thread, team.first), team.includes(self.thread)
+        distances: list[int] = []
+        apart: list[tuple[Expr, int]] = []  # digits that tell holders in different warps apart
+        groups: list[tuple[Expr, int]] = []  # digits that tell elements apart
+        leads = [member]
+        weight = 1
+        for extent, stride in self.layout.threads:
+            digit = build.floormod(build.floordiv(rank, weight), extent)
+            if stride:
+                groups.append((digit, extent))
+            else:
+                lanes = math.gcd(extent, WARP // weight) if team.is_whole_warps and WARP % weight == 0 else 1
+                distances += [weight << power for power in range(lanes.bit_length() - 1)]
+                leads.append(build.eq(build.floormod(digit, lanes), 0))
+                apart.append((build.floordiv(digit, lanes), extent // lanes))
+            weight *= extent
+
+        def butterfly(register: Var) -> Body:
+            steps: list[Stmt] = []
+            for distance in distances:
+                other = Var("other", self.values.dtype)
+                steps.append(Shuffle(other, "xor", Load(self.values, (register,)), build.const(distance)))
+                steps.append(self._fold(register, other))
+            return tuple(steps)
+
+        shuffles = (If(member, (self._each(butterfly),)),) if distances else ()
+        return shuffles + self._exchange(groups, apart, build.all_of(leads), member)
+
+    def _exchange(
+        self, groups: list[tuple[Expr, int]], apart: list[tuple[Expr, int]], leads: Expr, member: Expr
+    ) -> Body:
+        (group, group_count), (share, share_count) = _number(groups), _number(apart)
+        if share_count == 1:
+            return ()
+        shape = build.shape_of([self.layout.register_count, group_count, share_count])
+        table = Buffer(f"{self.root.name}_shares", shape, self.values.dtype, Scope.SHARED, loc=self.root.loc)
+        other, zero = Var("share", INT32), self.start()[1]
+
+        def collect(r: Var) -> Body:
+            fold = self._fold(r, Load(table, (r, group, other)))
+            return (For(other, build.const(share_count), (fold,), LoopKind.VECTORIZED),)
+
+        publish = self._each(lambda r: (Store(table, (r, group, share), Load(self.values, (r,))),))
+        return Alloc(table), If(leads, (publish,)), zero, If(member, (self._each(collect),))
+
+
+def _number(digits: list[tuple[Expr, int]]) -> tuple[Expr, int]:
+    """The number that digits spell, least significant first, and how many such numbers there are."""
+    extents = [extent for _, extent in reversed(digits)]
+    return build.flatten([value for value, _ in reversed(digits)], extents), math.prod(extents)
