@@ -6,7 +6,6 @@ import argparse
 import inspect
 import os
 import platform
-import runpy
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -92,12 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
     """Run a script in which `import tilelang` gives tilecore."""
     from tilecore import compat
 
-    if not os.path.isfile(arguments.script):
-        raise TileError(f"there is no script {arguments.script}")
-    compat.install(arguments.target)
-    sys.argv = [arguments.script, *arguments.arguments]
-    sys.path.insert(0, os.path.dirname(os.path.abspath(arguments.script)))
-    runpy.run_path(arguments.script, run_name="__main__")
+    compat.run(arguments.script, arguments.target, arguments.arguments)
     return 0
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from tilecore import bundle, cache
+from tilecore.aliasing import in_place_pairs
 from tilecore.backend import Artifact, Signature, Toolchain
 from tilecore.bundle import Report, SharedBuffer
 from tilecore.compiled import CompiledKernel, Recipe
@@ -45,13 +46,13 @@ def _with_outputs(kernel: Kernel, indices: tuple[int, ...]) -> Kernel:
     return attrs.evolve(kernel, outputs=outputs)
 
 
-def _recipe(func: Any, options: CompileOptions) -> Recipe:
+def recipe_of(func: Any, options: CompileOptions) -> Recipe:
     kernel, ctx, pipeline = _with_outputs(_traced(func), options.out_idx), options.context(), options.pipeline
     is_default = pipeline is None or pipeline.passes == Pipeline.default(ctx.target).passes
     return Recipe(kernel, ctx, None if is_default else pipeline)
 
 
-def _signature(recipe: Recipe, lowered: Kernel) -> Signature:
+def signature_of(recipe: Recipe, lowered: Kernel) -> Signature:
     """The default passes keep what a kernel reads and writes. Others, such as one that adds a counter, may not."""
     kernels = (recipe.kernel, lowered) if recipe.pipeline else (recipe.kernel,)
     code = [stmt for kernel in kernels for launch in kernel.launches for stmt in launch.body]
@@ -69,13 +70,14 @@ def _signature(recipe: Recipe, lowered: Kernel) -> Signature:
         return tuple(param for param in lowered.params if isinstance(param, Buffer) and param in buffers)
 
     calling = (lowered.name, lowered.params, lowered.outputs, lowered.scratch, lowered.alignments)
-    return Signature(*calling, used=among(used), written=among({buffer.root for buffer in written}))
+    in_place = () if recipe.pipeline else in_place_pairs(recipe.kernel)
+    return Signature(*calling, among(used), among({buffer.root for buffer in written}), in_place)
 
 
 def _build(recipe: Recipe, toolchain: Toolchain, key: Key) -> tuple[Artifact, Report]:
     ctx, lowered = recipe.ctx, recipe.lower()
     source = Backend(ctx.target).generator()(lowered, ctx)
-    artifact = Artifact(ctx.target, _signature(recipe, lowered), source, toolchain.build(source, ctx))
+    artifact = Artifact(ctx.target, signature_of(recipe, lowered), source, toolchain.build(source, ctx))
     uncached = (Note("cache", f"this kernel is compiled every time, because {key.obstacle}"),) if key.obstacle else ()
     return artifact, Report(
         cache_key=key.digest,
@@ -94,7 +96,7 @@ def _build(recipe: Recipe, toolchain: Toolchain, key: Key) -> tuple[Artifact, Re
 
 def compile_with(func: Any, options: CompileOptions) -> CompiledKernel:
     """`compile`, for options that are already frozen."""
-    recipe = _recipe(func, options)
+    recipe = recipe_of(func, options)
     toolchain = Backend(recipe.ctx.target).toolchain(recipe.ctx[TOOLCHAIN])
     key = cache_key(recipe.kernel, recipe.ctx, recipe.pipeline, toolchain)
     caching = cache.is_enabled() and not key.obstacle
@@ -133,5 +135,5 @@ def compile(
 
 def lower(func: Any, target: TargetLike = None, *, until: str | None = None, **options: Any) -> Kernel:
     """The IR after a target's passes, or after the one named `until`. It takes the options of `compile`."""
-    recipe = _recipe(func, CompileOptions(target=target, **options))
+    recipe = recipe_of(func, CompileOptions(target=target, **options))
     return (recipe.passes().until(until) if until else recipe.passes()).run(recipe.kernel, recipe.ctx)

@@ -9,25 +9,34 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from tilecore.backend import Signature
 from tilecore.compiled import CompiledKernel
 from tilecore.errors import ArgumentError, UnsupportedError
 from tilecore.ir import Buffer, Const, Expr, Op, Var, build
 from tilecore.ir.dtypes import HANDLE
+from tilecore.jit import EagerJitFunction, JitFunction
 from tilecore.targets import Backend
 
 _SYMBOLIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv")},
-    **{"floormod": operator.mod, "truncdiv": operator.floordiv, "truncmod": operator.mod, "cast": lambda a: a},
-    **{"min": torch.sym_min, "max": torch.sym_max, "shl": operator.lshift, "shr": operator.rshift},
+    "floormod": operator.mod,
+    "truncdiv": operator.floordiv,
+    "truncmod": operator.mod,
+    "cast": lambda a: a,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
 }
 _DLPACK_CUDA = 2
 _PACKED = {"float4_e2m1fn": "float4_e2m1fn_x2", "int4": "int8", "uint4": "uint8", "handle": "int64"}
 
 # torch keeps an operator for the life of the process, so kernels with one key share one.
-_REGISTERED: dict[str, Callable[..., Any]] = {}
+_OPERATORS: dict[str, Any] = {}
 _LOCK = threading.Lock()
 
 
@@ -88,7 +97,7 @@ def _schema_type(position: int, param: Buffer | Var, signature: Signature) -> st
     return {"float": "float", "bool": "bool"}.get(param.dtype.kind, "SymInt")
 
 
-def _register(kernel: CompiledKernel) -> Callable[..., Any]:
+def _define(name: str, kernel: CompiledKernel) -> Any:
     signature, count = kernel.signature, len(kernel.signature.outputs)
     types = {f"x{k}": _schema_type(k, param, signature) for k, param in enumerate(_inputs(signature))}
     results = "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
@@ -99,26 +108,84 @@ def _register(kernel: CompiledKernel) -> Callable[..., Any]:
             return tuple(map(torch.as_tensor, outputs))
         return torch.as_tensor(outputs) if count else None  # with no input tensor, an output may be NumPy's
 
-    name = re.sub(r"\W", "_", signature.name, flags=re.ASCII)
     custom = torch.library.custom_op(
-        f"tilecore::{name}_{kernel.report.cache_key[:24]}",
+        f"tilecore::{name}",
         launch,
         mutates_args=[argument for argument, kind in types.items() if "!" in kind],
         schema=f"({', '.join(f'{kind} {argument}' for argument, kind in types.items())}) -> {results}",
     )
     device = "cuda" if _DLPACK_CUDA in Backend(kernel.target).kind.devices else "cpu"
     custom.register_fake(functools.partial(_fake_outputs, signature, device))
+    return custom
 
-    def call(*args: Any) -> Any:
-        outputs = custom(*args)
-        return list(outputs) if count > 1 else outputs
 
-    return call
+def _register(kernel: CompiledKernel) -> str:
+    """The name of the kernel's operator, which declares the arguments that it writes."""
+    name = re.sub(r"\W", "_", f"{kernel.signature.name}_{kernel.report.cache_key[:24]}", flags=re.ASCII)
+    with _LOCK:
+        if name not in _OPERATORS:
+            _OPERATORS[name] = _define(name, kernel)
+    return name
+
+
+def _call(name: str, /, *args: Any) -> Any:
+    outputs = getattr(torch.ops.tilecore, name)(*args)
+    return list(outputs) if isinstance(outputs, tuple) else outputs
 
 
 def traceable(kernel: CompiledKernel) -> Callable[..., Any]:
-    """A function that calls the kernel through an operator, which declares the arguments that it writes."""
-    with _LOCK:
-        if kernel.report.cache_key not in _REGISTERED:
-            _REGISTERED[kernel.report.cache_key] = _register(kernel)
-        return _REGISTERED[kernel.report.cache_key]
+    """A function that torch can trace, which does what a call of the kernel does."""
+    return _caller(_register(kernel))
+
+
+@functools.cache
+def _caller(name: str) -> Callable[..., Any]:
+    return lambda *args: _call(name, *args)
+
+
+def _fixed(value: Any) -> Any:
+    """A compile-time value. Torch guards on a symbolic number that is made concrete, and traces again for another."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_fixed, value))
+    return guard_scalar(value) if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)) else value
+
+
+def _stand_ins(tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
+    return {name: torch.empty((), dtype=t, device=on).expand(shape) for name, (shape, t, on) in tensors.items()}
+
+
+@torch.compiler.assume_constant_result
+def _lazy_operator(function: JitFunction, /, *args: Any, **named: Any) -> str:
+    return _register(function.compile(*args, **named))
+
+
+@torch.compiler.assume_constant_result
+def _eager_places(function: EagerJitFunction, tensors: dict[str, Any], /, **named: Any) -> tuple[Any, ...]:
+    places = function._places(function._split((), named | _stand_ins(tensors))[0])
+    return tuple((size, *attrs.astuple(at)) for size in places for at in places[size] if at.param in tensors)
+
+
+@torch.compiler.assume_constant_result
+def _eager_operator(function: EagerJitFunction, tensors: dict[str, Any], /, **named: Any) -> tuple[Any, ...]:
+    kernel, passed = function._prepare((), named | _stand_ins(tensors))
+    defaults = function._split((), {})[0]
+    return _register(kernel), tuple((name, defaults.get(name)) for name in passed)
+
+
+def call_jit(function: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    """What calling a `jit` function does while torch traces it: compile now, and put only the kernel in the graph."""
+    if not function.is_eager:
+        fixed = {name: _fixed(value) for name, value in named.items()}
+        return functools.partial(_call, _lazy_operator(function, *_fixed(args), **fixed))
+    given = dict(zip(function._names[: len(args)], args, strict=True)) | named
+    settings = {name: _fixed(value) for name, value in given.items() if name not in function.run_time}
+    tensors = {
+        name: (_fixed(tuple(value.shape)) if name in function._eager.unshaped else (), value.dtype, value.device)
+        for name, value in given.items()
+        if isinstance(value, torch.Tensor)
+    }
+    for size, param, axis, is_stride, packing in _eager_places(function, tensors, **settings):
+        if size not in settings:
+            settings[size] = _fixed(given[param].stride(axis) if is_stride else given[param].shape[axis]) * packing
+    operator_name, passed = _eager_operator(function, tensors, **settings)
+    return _call(operator_name, *[given.get(name, default) for name, default in passed])

@@ -32,12 +32,12 @@ class Candidate:
 
     def signature(self) -> Signature:
         """How it is called, without compiling it."""
-        recipe = compiler._recipe(self.kernel, self.options)
-        return compiler._signature(recipe, recipe.kernel)
+        recipe = compiler.recipe_of(self.kernel, self.options)
+        return compiler.signature_of(recipe, recipe.kernel)
 
     def key(self) -> str:
         """Its key in the compile cache."""
-        recipe = compiler._recipe(self.kernel, self.options)
+        recipe = compiler.recipe_of(self.kernel, self.options)
         toolchain = Backend(recipe.ctx.target).toolchain(recipe.ctx[TOOLCHAIN])
         return cache_key(recipe.kernel, recipe.ctx, recipe.pipeline, toolchain).digest
 

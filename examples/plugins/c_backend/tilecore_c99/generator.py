@@ -10,7 +10,10 @@ from tilecore.ir import build, visit
 
 TYPES = {
     **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
-    **{"bool": "_Bool", "float16": "_Float16", "float32": "float", "float64": "double"},
+    "bool": "_Bool",
+    "float16": "_Float16",
+    "float32": "float",
+    "float64": "double",
 }
 INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "and": "&&",
@@ -18,16 +21,26 @@ INFIX = {
 }  # fmt: skip
 FORMS = {
     **{name: f"{{}} {symbol} {{}}" for name, symbol in INFIX.items()},
-    **{"neg": "-{}", "not": "!{}", "bit_not": "~{}", "select": "{} ? {} : {}", "cast": "{}"},
+    "neg": "-{}",
+    "not": "!{}",
+    "bit_not": "~{}",
+    "select": "{} ? {} : {}",
+    "cast": "{}",
 }
 ON_INTEGERS = {
-    **{"min": "{0} < {1} ? {0} : {1}", "max": "{0} < {1} ? {1} : {0}", "abs": "{0} < 0 ? -{0} : {0}"},
-    **{"floordiv": "floordiv({}, {})", "floormod": "{0} - {1} * floordiv({0}, {1})"},
+    "min": "{0} < {1} ? {0} : {1}",
+    "max": "{0} < {1} ? {1} : {0}",
+    "abs": "{0} < 0 ? -{0} : {0}",
+    "floordiv": "floordiv({}, {})",
+    "floormod": "{0} - {1} * floordiv({0}, {1})",
 }
 LIBM = ("sqrt", "exp", "exp2", "log", "log2", "sin", "cos", "tanh", "erf", "floor", "ceil", "isnan", "isfinite")
 ON_FLOATS = {
     **{name: f"{name}((double){{}})" for name in LIBM},
-    **{"min": "fmin({}, {})", "max": "fmax({}, {})", "abs": "fabs({})", "rsqrt": "1 / sqrt({})"},
+    "min": "fmin({}, {})",
+    "max": "fmax({}, {})",
+    "abs": "fabs({})",
+    "rsqrt": "1 / sqrt({})",
 }
 STACK_BYTES = 1 << 20
 
