@@ -1,0 +1,1 @@
+"""tilecore's backend for Huawei's Ascend A2 and A3 chips: tile programs become PTO C++."""

@@ -1,0 +1,185 @@
+"""Refuse what the chip cannot do, and reduce the rest of the language to fewer forms."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+import attrs
+
+from tilecore import ir
+from tilecore.context import PassContext, Phase
+from tilecore.errors import UnsupportedError
+from tilecore.ir import Body, Buffer, Expr, Kernel, Launch, Region, Scope, Stmt, Var, build, visit
+from tilecore_ascend import chip, maths
+from tilecore_passes import tile_ops
+from tilecore_passes.uniformity import Uniformity
+
+_STATEMENTS = (
+    *(ir.Let, ir.Alloc, ir.Store, ir.Atomic, ir.If, ir.For, ir.While, ir.Jump, ir.Assume, ir.Assert),
+    *(ir.Parallel, ir.Copy, ir.Fill, ir.Gemm, ir.Reduce, ir.Scan),
+)
+_AS_TILES = "Write it with T.Parallel, T.copy and T.reduce_*"
+_REFUSALS: dict[type[Stmt], tuple[str, str]] = {
+    ir.Shuffle: ("a warp shuffle: the chip has no warps", _AS_TILES),
+    ir.Vote: ("a warp vote: the chip has no warps", _AS_TILES),
+    ir.Threads: ("code for a range of threads: the chip has no threads", _AS_TILES),
+    ir.MakeTensor: ("T.make_tensor", "Pass the tensor as a parameter"),
+    ir.CallExtern: ("T.call_extern", "Write the function as a T.macro"),
+    ir.Print: ("T.print", 'Run the kernel on the target "interp" to print from it'),
+}
+
+
+@attrs.frozen
+class Prepare:
+    """Afterwards a block is one thread, and no statement of it depends on there being others."""
+
+    name = "ascend-prepare"
+    phase = Phase.OPTIMIZE
+    after = ("simplify",)
+
+    def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
+        for param in kernel.params:
+            _check_dtype(param.dtype, param.name, getattr(param, "loc", None) or kernel.loc, ctx)
+        return visit.map_launch_bodies(kernel, lambda launch: _prepare(launch, ctx))
+
+
+def _refuse(what: str, remedy: str, loc: ir.Loc | None, ctx: PassContext) -> NoReturn:
+    raise UnsupportedError(f"{ctx.target} cannot run {what}. {remedy}.", loc)
+
+
+def _check_dtype(dtype: ir.DType, holder: str, loc: ir.Loc | None, ctx: PassContext) -> None:
+    if dtype not in chip.DTYPES:
+        remedy = f"Use one of {', '.join(chip.DTYPES)}"
+        _refuse(f"a kernel with {dtype} ({holder}): the chip has no such type", remedy, loc, ctx)
+
+
+def _prepare(launch: Launch, ctx: PassContext) -> Body:
+    if launch.sources or launch.cluster:
+        _refuse("CUDA source or clusters", "Leave them out for this target", launch.loc, ctx)
+    launch = attrs.evolve(launch, body=_by_plugins(launch.body, ctx))
+    body = visit.rewrite(launch.body, _drop_scheduling)
+    for stmt in visit.walk(body):
+        _check_statement(stmt, ctx)
+    if launch.threads == 1:
+        body = visit.substitute(body, {launch.thread: build.ZERO})
+    else:
+        body = _as_one_thread(body, launch, Uniformity.of(launch), ctx)
+    return visit.rewrite(visit.rewrite(body, _separate_operands), _spell_out)
+
+
+def _by_plugins(body: Body, ctx: PassContext) -> Body:
+    def lower(stmt: Stmt) -> Body | None:
+        for rule in ctx.lowering_rules:
+            if (replacement := rule(stmt, ctx)) is not None:
+                return _by_plugins(visit.as_body(replacement, stmt), ctx)
+        return None
+
+    return visit.rewrite(body, lower)
+
+
+def _drop_scheduling(stmt: Stmt) -> visit.Replacement:
+    match stmt:
+        case ir.Async(_, body):
+            return body
+        case ir.Commit() | ir.Wait() | ir.Sync() | ir.SyncWarp():
+            return ()
+    return None
+
+
+def _check_statement(stmt: Stmt, ctx: PassContext) -> None:
+    if not isinstance(stmt, _STATEMENTS):
+        unknown = (f"the statement {type(stmt).__name__}", "Use a portable operation in its place")
+        _refuse(*_REFUSALS.get(type(stmt), unknown), stmt.loc, ctx)
+    if isinstance(stmt, ir.For | ir.While | ir.Parallel) and ir.Jump("return") in visit.find(stmt, ir.Jump):
+        _refuse("T.thread_return within a loop", "Leave the loop with `break`", stmt.loc, ctx)
+    for effect in stmt.effects():
+        if effect.region is not None:
+            _check_dtype(effect.region.buffer.dtype, effect.region.buffer.name, stmt.loc, ctx)
+            if effect.mode is ir.Mode.UPDATE and effect.region.buffer.scope is Scope.GLOBAL:
+                _check_atomic(stmt, effect.region.buffer, ctx)
+    for expr in visit.subexpressions(visit.operands(stmt)):
+        _check_dtype(expr.dtype, "a value", stmt.loc, ctx)
+        if isinstance(expr, ir.Op) and not maths.is_available(expr):
+            _refuse(f"{expr.name}: the chip cannot round it correctly", "Write out the arithmetic", stmt.loc, ctx)
+
+
+def _check_atomic(stmt: Stmt, tensor: Buffer, ctx: PassContext) -> None:
+    match stmt:
+        case ir.Atomic("add", result=None) | ir.Copy(combine="add") if tensor.dtype in chip.ATOMIC_DTYPES:
+            return
+    limit = f"PTO only adds to a tensor of {', '.join(chip.ATOMIC_DTYPES)}, and returns nothing"
+    remedy = "Store each block's result, and combine them in a second T.Kernel"
+    _refuse(f"this atomic update of {tensor.name}: {limit}", remedy, stmt.loc, ctx)
+
+
+def _as_one_thread(body: Body, launch: Launch, uniformity: Uniformity, ctx: PassContext) -> Body:
+    """Outside parallel loops every thread does the same, so once is enough, but for what adds up."""
+    result: list[Stmt] = []
+    for stmt in body:
+        is_parallel = isinstance(stmt, ir.Parallel)
+        varies = any(map(uniformity.varies, visit.operands(stmt))) or (isinstance(stmt, ir.Atomic) and stmt.result)
+        if varies or (is_parallel and launch.thread in visit.free_vars(stmt)):
+            what = "code that differs from thread to thread: the chip has no threads"
+            _refuse(what, f"{_AS_TILES}, or launch with threads=1", stmt.loc, ctx)
+        if isinstance(stmt, ir.Atomic):
+            stmt = ir.For(Var("thread", ir.dtypes.INT32), build.const(launch.threads), (stmt,), loc=stmt.loc)
+        elif not is_parallel:
+            stmt = visit.map_bodies(stmt, lambda inner: _as_one_thread(inner, launch, uniformity, ctx))
+        result.append(stmt)
+    return tuple(result)
+
+
+def _separate_operands(stmt: Stmt) -> visit.Replacement:
+    """A tile operation reads all of its source before it writes. Where the two may overlap, copy the source first."""
+    if not isinstance(stmt, ir.Copy | ir.Reduce | ir.Scan) or stmt.src.buffer.root is not stmt.dst.buffer.root:
+        return None
+    if stmt.src == stmt.dst:
+        return None
+    source = stmt.src.buffer
+    shape = [
+        extent if isinstance(extent, ir.Const) else source.shape[axis]
+        for axis, extent in zip(stmt.src.axes, stmt.src.shape, strict=True)
+    ]
+    if not all(isinstance(extent, ir.Const) for extent in shape):
+        raise UnsupportedError(f"a copy within {source.name} needs a constant size. Copy it tile by tile.", stmt.loc)
+    held = Buffer(f"{source.name}_copy", tuple(shape), source.dtype, Scope.SHARED, loc=stmt.loc)
+    region = attrs.evolve(build.whole(held), shape=stmt.src.shape)
+    return ir.Alloc(held), ir.Copy(stmt.src, region), attrs.evolve(stmt, src=region)
+
+
+def _spell_out(stmt: Stmt) -> visit.Replacement:
+    match stmt:
+        case ir.Reduce(op, src, dst, axis, clear, absolute):
+            position = tile_ops.counters(src.shape)
+            value = build.cast(tile_ops.load(src, position), dst.buffer.dtype)
+            element = build.element(dst, position[:axis] + position[axis + 1 :])
+            update = ir.Atomic(
+                op,
+                dst.buffer,
+                element,
+                build.op("abs", value) if absolute and value.dtype.kind in ("int", "float") else value,
+            )
+            start = (ir.Fill(dst, build.identity(op, dst.buffer.dtype)),) if clear else ()
+            return (*start, ir.Parallel(position, src.shape, (update,)))
+        case ir.Scan():
+            return _scan(stmt)
+        case ir.While(condition, body) if not condition.pure:
+            return ir.While(build.TRUE, (ir.If(build.negate(condition), (ir.Jump("break"),)), *body))
+    return None
+
+
+def _scan(scan: ir.Scan) -> Stmt:
+    others = scan.dst.shape[: scan.axis] + scan.dst.shape[scan.axis + 1 :]
+    across, step, last = tile_ops.counters(others), Var("step", ir.dtypes.INT32), scan.dst.dims[scan.axis] - 1
+
+    def at(count: Expr) -> tuple[Expr, ...]:
+        return (*across[: scan.axis], build.sub(last, count) if scan.reverse else count, *across[scan.axis :])
+
+    def element(region: Region, count: Expr) -> Expr:
+        return build.cast(tile_ops.load(region, at(count)), scan.dst.buffer.dtype)
+
+    following = build.add(step, 1)
+    first = tile_ops.store(scan.dst, at(build.ZERO), element(scan.src, build.ZERO))
+    running = build.op(scan.op, element(scan.dst, step), element(scan.src, following))
+    rest = ir.For(step, build.const(last), (tile_ops.store(scan.dst, at(following), running),))
+    return ir.Parallel(across, others, (first, rest))

@@ -1,0 +1,78 @@
+"""Loads a kernel's library, and launches it on torch_npu's current stream."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+from tilecore.backend import Artifact
+from tilecore.errors import TileError
+from tilecore.ir import Buffer, DType, Var
+from tilecore.ir.dtypes import FLOAT32
+from tilecore_ascend import chip, compilers
+from tilecore_native import arrays, binding
+from tilecore_native.arrays import Array, Device
+
+DEVICE_KIND = 12  # DLPack's kDLExtDev, which torch_npu reports
+
+
+def word_of(param: Buffer | Var, values: dict[Any, Any]) -> int:
+    if isinstance(param, Var) and param.dtype.is_float:
+        return binding.scalar_bits(Var(param.name, FLOAT32), values[param])
+    return binding.word_of(param, values)
+
+
+class _NpuTensors(arrays.Torch):
+    def __init__(self, torch: Any) -> None:
+        self.torch = torch
+
+    def read(self, value: Any) -> Array:
+        if not isinstance(value, self.torch.Tensor) or value.device.type != "npu":
+            raise BufferError("it is not a torch tensor on an NPU")
+        dtype, device = str(value.dtype).removeprefix("torch."), Device(DEVICE_KIND, value.device.index)
+        return Array(value.data_ptr(), tuple(value.shape), tuple(value.stride()), dtype, device, True, value)
+
+    def allocator(self, dtype: DType, device: Device, alignment: int) -> arrays.Allocator:
+        return functools.partial(self.torch.empty, dtype=getattr(self.torch, dtype), device=f"npu:{device.number}")
+
+
+def _open(artifact: Artifact) -> ctypes.CDLL:
+    if not artifact.binary.contents:
+        raise TileError("this kernel was only checked against the headers. Compile it with Bisheng to run it.")
+    with compilers.scratch_folder() as folder:
+        (folder / "kernel.so").write_bytes(artifact.binary.contents)
+        try:
+            return ctypes.CDLL(str(folder / "kernel.so"))
+        except OSError as error:
+            raise TileError(f"cannot load {artifact.signature.name}: {error}. Source CANN's set_env.sh.") from error
+
+
+def load(artifact: Artifact) -> Callable[..., Any]:
+    if importlib.util.find_spec("torch_npu") is None:
+        raise TileError(f'running on {artifact.target} needs torch_npu. The target "ascend-sim:a2" needs no device.')
+    importlib.import_module("torch_npu")
+    torch, launch, params = importlib.import_module("torch"), _open(artifact).tc_launch, artifact.source.plan.params
+    launch.argtypes, launch.restype = (ctypes.c_void_p, ctypes.c_uint32, ctypes.c_void_p), ctypes.c_int32
+    bind = binding.Binder(
+        artifact.signature, DEVICE_KIND, lambda: Device(DEVICE_KIND, torch.npu.current_device()), _NpuTensors(torch)
+    )
+
+    @functools.cache
+    def cores(device: int) -> int:
+        properties = torch.npu.get_device_properties(device)
+        return min(getattr(properties, "cube_core_num", chip.MAX_CORES), chip.MAX_CORES)
+
+    def entry(*args: Any) -> Any:
+        call = bind(args)
+        words = (ctypes.c_uint64 * len(params))(*(word_of(param, call.values) for param in params))
+        with torch.npu.device(call.device.number):
+            status = launch(torch.npu.current_stream().npu_stream, cores(call.device.number), words)
+        if status:
+            raise TileError(f"CANN's runtime refused to launch {artifact.signature.name}, with status {status}")
+        return call.result()
+
+    return entry

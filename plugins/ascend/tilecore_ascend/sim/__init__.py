@@ -1,0 +1,1 @@
+"""The target `ascend-sim`: Huawei's CPU simulation, and a check of the synchronisation that it ignores."""

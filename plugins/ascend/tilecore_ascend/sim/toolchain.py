@@ -1,0 +1,69 @@
+"""Builds a kernel's text, with the host's C++ compiler, into a program that simulates it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import attrs
+
+from tilecore.backend import Binary, Source
+from tilecore.context import PassContext
+from tilecore.errors import TileError, UnsupportedError
+from tilecore_ascend import compilers, headers
+
+_FLAGS = ("-std=c++2b", "-D__CPU_SIM", "-O0", "-w", "-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing", "-pthread")
+
+
+def _find() -> str:
+    name = os.environ.get("CXX") or "c++"
+    if found := shutil.which(name):
+        return os.path.abspath(found)
+    raise TileError(f"the Ascend simulation needs a C++ compiler, and cannot find {name}. Install g++, or set CXX.")
+
+
+@attrs.frozen
+class HostCompiler:
+    name = "c++"
+
+    def identity(self) -> Mapping[str, str]:
+        return {"version": compilers.version(_find()), "machine": os.uname().machine}
+
+    def flags(self, ctx: PassContext) -> tuple[str, ...]:
+        return _FLAGS
+
+    def build(self, source: Source, ctx: PassContext) -> Binary:
+        compiler = _find()
+        version = compilers.version(compiler)
+        command = [
+            compiler,
+            *_FLAGS,
+            *(f"-I{each}" for each in (headers.OWN / "asserting", headers.OWN, headers.pto())),
+        ]
+
+        def precompile(folder: Path) -> None:
+            extra = ["-fpch-instantiate-templates", "-Xclang", "-fno-pch-timestamp"] if "clang" in version else []
+            (folder / "all.h").write_text('#include "tilecore_pto.h"\n')
+            compilers.run(
+                [*command, *extra, "-xc++-header", headers.OWN / "tilecore_pto.h", "-o", folder / "all.h.gch"]
+            )
+            main = headers.OWN / "tilecore_sim.cpp"
+            compilers.run([*command, "-include", folder / "all.h", "-c", main, "-o", folder / "main.o"])
+
+        fixed = compilers.prebuilt(compiler, _FLAGS, precompile)
+        with compilers.scratch_folder() as folder:
+            (folder / "kernel.cpp").write_text(source.text, "utf-8")
+            inputs = ["-include", fixed / "all.h", "kernel.cpp", fixed / "main.o"]
+            try:
+                compilers.run([*command, *inputs, "-s", "-o", "kernel"], cwd=folder)
+            except TileError as error:
+                if "tilecore: no bfloat16" not in error.message:
+                    raise
+                raise UnsupportedError(
+                    f"{ctx.target} cannot run a kernel with bfloat16 here: under {version}, Huawei's simulation would "
+                    "silently compute in float16. Set CXX to GCC 13 or later.",
+                    next((p.loc for p in source.plan.params if p.dtype == "bfloat16" and hasattr(p, "loc")), None),
+                ) from None
+            return Binary((folder / "kernel").read_bytes())
