@@ -1,0 +1,42 @@
+"""The compilers that are compared, and variants of tilecore with options set or passes left out."""
+
+import importlib
+from dataclasses import dataclass
+
+from rows import ROWS
+
+from tilecore.errors import TileError
+
+
+@dataclass(frozen=True)
+class Contender:
+    compiler: str
+    arch: str
+    options: tuple[tuple[str, object], ...] = ()
+    without: tuple[str, ...] = ()
+
+    def __str__(self):
+        changes = [f"{key}={value}" for key, value in self.options] + [f"-{name}" for name in self.without]
+        return " ".join(changes) or self.compiler
+
+    def compile(self, row, config):
+        package = importlib.import_module(self.compiler)
+        options = {"target": {"kind": "cuda", "arch": self.arch}}
+        options["pass_configs"] = {"tl.enable_fast_math": True, **dict(self.options)}
+        for name in self.without:
+            options["pipeline"] = (options.get("pipeline") or package.Pipeline.default(options["target"])).without(name)
+        return package.compile(ROWS[row].program(self.compiler, config), **options)
+
+
+def precompile(contender, row, config):
+    """Fill the compiler's disk cache. Returns the toolchain's figures, or why there is no kernel."""
+    try:
+        kernel = contender.compile(row, config)
+    except Exception as error:  # a refusal, as for too much shared memory, is no fault
+        return {"error": f"{type(error).__name__}: {error}".strip(), "refused": isinstance(error, TileError)}
+    return dict(kernel.artifact.binary.resources) if contender.compiler == "tilecore" else {}
+
+
+def in_worker(function, *args):
+    """Call a function of `measure`, so that only the process that measures imports torch."""
+    return getattr(importlib.import_module("measure"), function)(*args)
