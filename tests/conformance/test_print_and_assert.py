@@ -1,4 +1,4 @@
-"""`T.print` and `T.device_assert`, on the targets that run in this process. A failed assertion spoils a GPU's context."""
+"""`T.print` and `T.device_assert`. No assertion fails on a real GPU here, since that would spoil its context."""
 
 import ctypes
 

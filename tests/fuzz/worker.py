@@ -37,6 +37,7 @@ class Worker:
                 return Verdict("hang", f"no answer in {self.timeout} s")
             verdict = self.connection.recv()
         except (EOFError, OSError):
+            self.process.join(self.timeout)
             return Verdict("crash", f"the process ended with status {self.stop()}")
         if verdict.kind in ("refused", "internal error") and setup.target.partition(":")[0] == "cuda":
             self.stop()
