@@ -1,0 +1,5 @@
+"""The generator: it prints Machine IR as CUDA C++ with inline PTX, and includes no header of its own."""
+
+from tilecore_cuda.codegen.module import WATCHDOG, generate
+
+__all__ = ["WATCHDOG", "generate"]

@@ -1,0 +1,118 @@
+"""Calls out of a kernel: to the program's own CUDA source, to linked libraries, and to `printf`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from tilecore.errors import TileError
+from tilecore.ir import Address, Assert, CallExtern, DType, Expr, Print
+from tilecore.ir.dtypes import BOOL, FLOAT64, HANDLE, INT64, UINT64
+from tilecore_cuda.codegen.scalars import CTYPES, convert
+from tilecore_cuda.codegen.syntax import Code, call, coerce, prefix, quote
+from tilecore_cuda.codegen.writer import Writer, stored_type
+
+#: The types by which other CUDA code knows the narrow floats.
+_FOREIGN = {"float16": "__half", "bfloat16": "__nv_bfloat16"}
+_FOREIGN |= {"float8_e4m3fn": "__nv_fp8_e4m3", "float8_e5m2": "__nv_fp8_e5m2"}
+
+_INTEGERS = {"8": "char", "16": "short", "32": "int", "64": "long long"}
+#: What a program's source may use without saying where it comes from.
+_PROVIDED = {
+    r"half": "#include <cuda_fp16.h>",
+    r"bfloat16": "#include <cuda_bf16.h>",
+    r"__nv_fp8": "#include <cuda_fp8.h>",
+    r"\bhalf_t\b": "using half_t = __half;",
+    r"\bbfloat16_t\b": "using bfloat16_t = __nv_bfloat16;",
+    r"\buint\b": "typedef unsigned uint;",
+    r"\bushort\b": "typedef unsigned short ushort;",
+    r"\bTL_DEVICE\b": "#define TL_DEVICE __device__ __forceinline__",
+    r"\bu?int(8|16|32|64)_t\b": "\n".join(
+        [
+            "#ifdef __CUDACC_RTC__",
+            *(f"typedef signed {c} int{n}_t; typedef unsigned {c} uint{n}_t;" for n, c in _INTEGERS.items()),
+            "#else\n#include <stdint.h>\n#endif",
+        ]
+    ),
+}
+_FUNCTION_NAME = re.compile(r"[A-Za-z_][\w:]*(<[\w:<>, *-]*>)?", re.ASCII)
+
+
+class Externs:
+    """The outside code that one module uses."""
+
+    def __init__(self, sources: Sequence[str], linked: bool) -> None:
+        self._sources = "\n".join(dict.fromkeys(sources))
+        self._linked = linked
+        self._mentions: list[str] = []
+        self._declarations: dict[str, str] = {}
+
+    def preamble(self) -> list[str]:
+        """What stands ahead of the generated code."""
+        text = " ".join([self._sources, *self._mentions])
+        provided = [line for pattern, line in _PROVIDED.items() if re.search(pattern, text)]
+        return [*provided, *self._declarations.values(), *([self._sources] if self._sources else [])]
+
+    def write_call(self, out: Writer, stmt: CallExtern) -> None:
+        if not _FUNCTION_NAME.fullmatch(stmt.name):
+            raise TileError(f"{stmt.name!r} is not the name of a function", stmt.loc)
+        returns = stmt.result.dtype if stmt.result else None
+        if self._linked and stmt.name.isidentifier() and not stmt.name.startswith("__"):
+            self._declare(stmt, returns)
+        is_macro = re.search(rf"#\s*define\s+{re.escape(stmt.name)}\b", self._sources)
+        args = [self._argument(out, arg, stmt.name in self._declarations) for arg in stmt.args]
+        value = call(stmt.name if is_macro else f"::{stmt.name}", *args)
+        if stmt.result is None:
+            out.line(f"{value};")
+        elif returns in _FOREIGN:
+            out.declare(stmt.result, self._recast(out, value, _FOREIGN[returns], CTYPES[returns]))
+        else:
+            out.declare(stmt.result, coerce("u64", value) if returns == HANDLE else value)
+
+    def _declare(self, stmt: CallExtern, returns: DType | None) -> None:
+        """Declare a function that a linked library must define, unless the program's source knows of it."""
+        if not re.search(rf"\b{stmt.name}\b", self._sources):
+            params = ", ".join(_declared_type(arg.dtype) for arg in stmt.args)
+            result = _declared_type(returns) if returns else "void"
+            self._declarations[stmt.name] = f'extern "C" __device__ {result} {stmt.name}({params});'
+
+    def _argument(self, out: Writer, arg: Expr, untyped: bool) -> Code:
+        if isinstance(arg, Address):
+            dtype = arg.buffer.dtype
+            ctype = "void" if untyped else _FOREIGN.get(dtype, stored_type(dtype))
+            self._mentions.append(ctype)
+            return out.pointer(arg, ctype)
+        if arg.dtype in _FOREIGN:
+            return self._recast(out, out.expr(arg), CTYPES[arg.dtype], _FOREIGN[arg.dtype])
+        return coerce("void*", out.expr(arg)) if arg.dtype == HANDLE else out.expr(arg)
+
+    def _recast(self, out: Writer, value: Code, source: str, result: str) -> Code:
+        self._mentions += [source, result]
+        definition = f"DEVICE {result} {source}_as_{result}({source} x) {{ return *({result}*)&x; }}"
+        return call(out.library.define(re.sub(r"(?<= )__(?=\w+_as_)|(?<=_as_)__", "", definition)), value)
+
+
+def _declared_type(dtype: DType) -> str:
+    if dtype == HANDLE or dtype in _FOREIGN:
+        return _FOREIGN.get(dtype, "void*")
+    if dtype == BOOL or (dtype.is_float and dtype.bits >= 32):
+        return CTYPES[dtype]
+    return f"{'signed' if dtype.kind == 'int' else 'unsigned'} {_INTEGERS[str(8 * dtype.bytes)]}"
+
+
+def write_print(out: Writer, stmt: Print) -> None:
+    pattern, args = "", []
+    for part in stmt.parts:
+        if isinstance(part, str):
+            pattern += part.replace("%", "%%")
+        else:
+            spec, wide = {"float": ("%f", FLOAT64), "int": ("%lld", INT64)}.get(part.dtype.kind, ("%llu", UINT64))
+            pattern += spec
+            args.append(convert(out.expr(part), part.dtype, wide))
+    out.line(f"{call('printf', quote(pattern + chr(10)), *args)};")
+
+
+def write_assert(out: Writer, stmt: Assert) -> None:
+    file, line = (stmt.loc.file, stmt.loc.line) if stmt.loc else ("", 0)
+    failure = call("__assertfail", quote(stmt.message), quote(file), line, quote(out.launch.name), 1)
+    out.line(f"if ({prefix('!', out.expr(stmt.condition))}) {failure};")

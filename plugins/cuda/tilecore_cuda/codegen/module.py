@@ -1,0 +1,125 @@
+"""A kernel as one translation unit: a function for each launch, and the plan by which to launch it."""
+
+from __future__ import annotations
+
+import re
+
+from tilecore import ir
+from tilecore.backend import Source
+from tilecore.context import FAST_MATH, Option, PassContext
+from tilecore.errors import InternalError
+from tilecore.ir import Buffer, Kernel, Launch, Level, Mode, Scope, Stmt, Var, visit
+from tilecore_cuda import isa
+from tilecore_cuda.codegen.externs import Externs
+from tilecore_cuda.codegen.instructions import map_name
+from tilecore_cuda.codegen.library import Library
+from tilecore_cuda.codegen.scalars import CTYPES, Arithmetic
+from tilecore_cuda.codegen.statements import Statements
+from tilecore_cuda.codegen.syntax import Code, call, identifier
+from tilecore_cuda.codegen.writer import Writer, stored_type
+from tilecore_cuda.plan import LaunchPlan
+
+WATCHDOG = Option("tilecore.cuda.watchdog", False, "Make a wait at an mbarrier trap after some seconds, not hang.")
+
+
+def generate(kernel: Kernel, ctx: PassContext) -> Source:
+    """Print a Machine-level kernel. The plan is a tuple of `LaunchPlan`."""
+    if kernel.level is not Level.MACHINE:
+        raise InternalError(f"the CUDA generator was given a kernel at the {kernel.level.name} level")
+    arithmetic = Arithmetic(Library(), int(re.sub(r"\D", "", ctx.target.arch)), ctx[FAST_MATH])
+    externs = Externs([text for launch in kernel.launches for text in launch.sources], bool(ctx.libraries))
+    functions, plans = [], []
+    for number, launch in enumerate(kernel.launches):
+        symbol = f"{identifier(kernel.name)}_kernel{number or ''}"
+        text, plan = _function(Writer(kernel, launch, arithmetic, ctx[WATCHDOG]), symbol, externs)
+        functions.append(text)
+        plans.append(plan)
+    code = "\n\n".join(functions)
+    parts = [*externs.preamble(), "namespace tilecore {", "#define DEVICE static __device__ __forceinline__"]
+    parts += arithmetic.library.needed_by(code + " u8")
+    if any(launch.placement for launch in kernel.launches):
+        parts.append("extern __shared__ __align__(1024) u8 shared[];")
+    return Source("\n".join([*parts, "", code, "}  // namespace tilecore", ""]), tuple(plans))
+
+
+def _function(out: Writer, symbol: str, externs: Externs) -> tuple[str, LaunchPlan]:
+    launch = out.launch
+    stmts = list(visit.walk(launch.body))
+    made = {stmt.buffer.root: None for stmt in stmts if isinstance(stmt, ir.MakeTensor)}
+    roots = list(dict.fromkeys(buffer.root for buffer in visit.buffers(launch.body)))
+    tensors = [root for root in roots if root.scope is Scope.GLOBAL and root not in made]
+    maps = list(dict.fromkeys(stmt.map for stmt in stmts if isinstance(stmt, isa.TmaLoad | isa.TmaStore)))
+    scalars = _host_values(launch, stmts)
+    constant = _only_read(stmts, tensors)
+    params = [_pointer_parameter(out, tensor, tensor in constant) for tensor in tensors]
+    params += [f"const {CTYPES[var.dtype]} {out.name(var)}" for var in scalars]
+    params += [f"const __grid_constant__ TensorMap {map_name(out, tensor_map)}" for tensor_map in maps]
+
+    Statements(out, externs).function_body(launch.body)
+    body = out.take_lines()
+    _write_prologue(out, [root for root in roots if root.scope is Scope.SHARED or root in made], "\n".join(body))
+    head = f'extern "C" __global__ void {_attributes(launch, stmts)}\n{symbol}(' + ",\n    ".join(params) + ") {"
+    plan = LaunchPlan(
+        symbol,
+        (*tensors, *scalars, *maps),
+        launch.grid,
+        launch.threads,
+        launch.shared_bytes,
+        launch.when,
+        launch.resident,
+        launch.cluster,
+        cooperative=any(isinstance(stmt, isa.GridSync) for stmt in stmts),
+        dependent=isa.DependentLaunch("wait") in stmts,
+    )
+    return "\n".join([head, *out.take_lines(), *body, "}"]), plan
+
+
+def _host_values(launch: Launch, stmts: list[Stmt]) -> list[Var]:
+    """The launch's free variables, in order of appearance."""
+    operands = [operand for stmt in stmts for operand in visit.operands(stmt)]
+    operands += [step for buffer in visit.buffers(launch.body) for step in buffer.strides or ()]
+    bound = {launch.thread, *launch.blocks, *(var for stmt in stmts for var in visit.bound(stmt))}
+    found = visit.subexpressions(operands, lambda expr: not expr.free <= bound)
+    return [expr for expr in found if isinstance(expr, Var)]
+
+
+def _only_read(stmts: list[Stmt], tensors: list[Buffer]) -> set[Buffer]:
+    """The tensors that nothing can write while the launch runs, and that may be read through the constant path."""
+    found = set(tensors)
+    for stmt in stmts:
+        for effect in stmt.effects():
+            if effect.region is None:
+                return set()
+            if effect.mode is not Mode.READ:
+                found.discard(effect.region.buffer.root)
+    return found
+
+
+def _pointer_parameter(out: Writer, tensor: Buffer, constant: bool) -> str:
+    ctype, name = stored_type(tensor.dtype), out.name(tensor)
+    return f"const {ctype}* __restrict__ {name}" if constant else f"{ctype}* {name}"
+
+
+def _attributes(launch: Launch, stmts: list[Stmt]) -> str:
+    # Told nothing, ptxas trades registers for occupancy, which suits all but tensor-core kernels.
+    wants_registers = any(isinstance(stmt, isa.Mma | isa.Wgmma | isa.SetMaxRegisters) for stmt in stmts)
+    blocks = launch.min_blocks or wants_registers
+    return str(call("__launch_bounds__", launch.threads, *([int(blocks)] if blocks else [])))
+
+
+def _write_prologue(out: Writer, pointers: list[Buffer], body: str) -> None:
+    """Define whichever of the launch's indices and buffers the body mentions."""
+    launch, mentioned = out.launch, set(re.findall(r"\w+", body))
+    indices = {launch.thread: "threadIdx.x", out.warp: "__shfl_sync(~0u, threadIdx.x >> 5, 0)"}
+    indices |= {block: f"blockIdx.{axis}" for block, axis in zip(launch.blocks, "xyz", strict=False)}
+    for var, value in indices.items():
+        if out.name(var) in mentioned:
+            out.declare(var, Code(value))
+    if "shared_base" in mentioned:
+        out.line("const u32 shared_base = __cvta_generic_to_shared(shared);")
+    for buffer in pointers:
+        pointer, name = f"{stored_type(buffer.dtype)}*", out.name(buffer)
+        if buffer.scope is Scope.GLOBAL:
+            out.line(f"{pointer} {name};")
+        elif name in mentioned:
+            out.line(f"{pointer} const {name} = ({pointer})(shared + {launch.placement[buffer]});")

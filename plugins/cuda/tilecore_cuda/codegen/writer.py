@@ -1,0 +1,224 @@
+"""The text of one function as it grows: its lines, its names, and its expressions."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+
+from tilecore.errors import InternalError
+from tilecore.ir import (
+    Address,
+    Buffer,
+    Const,
+    DType,
+    Expr,
+    Kernel,
+    Launch,
+    Load,
+    Loc,
+    Op,
+    Scope,
+    Var,
+    build,
+    static,
+    visit,
+)
+from tilecore.ir.dtypes import INT32, INT64
+from tilecore.ir.simplify import Facts
+from tilecore_cuda.codegen.scalars import CTYPES, Arithmetic, literal, wrap
+from tilecore_cuda.codegen.syntax import ATOM, Code, Names, call, coerce, infix, prefix, quote
+
+_LAZY = ("select", "and", "or")
+_DIVISIONS = ("floordiv", "floormod", "truncdiv", "truncmod")
+#: The table leaves these unspecified on an operand that has overflowed.
+_FORGIVING = (*_DIVISIONS, "lt", "le")
+#: A repeated subexpression of more nodes than this gets a name.
+_WORTH_NAMING = 8
+
+
+def position(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
+    """How many elements past a buffer's start an element lies."""
+    if len(indices) > 1:
+        raise InternalError(f"`{buffer.name}` has {len(indices)} axes at the Machine level")
+    if not indices:
+        return build.ZERO
+    return build.mul(indices[0], buffer.strides[0]) if buffer.strides else indices[0]
+
+
+def stored_type(dtype: DType) -> str:
+    """The type that a pointer to elements points at."""
+    return "u8" if dtype.bits < 8 else CTYPES[dtype]
+
+
+def is_variable(buffer: Buffer) -> bool:
+    return buffer.scope is Scope.LOCAL and not buffer.shape and buffer.dtype.bits >= 8
+
+
+class Writer:
+    def __init__(self, kernel: Kernel, launch: Launch, arithmetic: Arithmetic, watchdog: bool) -> None:
+        self._kernel = kernel
+        self.launch = launch
+        self.arithmetic = arithmetic
+        self.library = arithmetic.library
+        self.watchdog = watchdog
+        self.names = Names()
+        #: The number of the thread's warp, in a form that ptxas knows to be the same in all of its lanes.
+        self.warp = Var("warp", INT32)
+        #: The pure variables that depend on the thread's index, written in terms of it.
+        self.by_thread: dict[Expr, Expr] = {}
+        self.loc: Loc | None = None
+        self._lines: list[tuple[str, Loc | None]] = []
+        self._depth = 1
+        self._named: dict[Expr, Code] = {}
+
+    def line(self, text: str) -> None:
+        self._lines.append(("  " * self._depth + text, self.loc))
+
+    @contextlib.contextmanager
+    def block(self, head: str) -> Iterator[None]:
+        if head.startswith("else"):
+            self._lines.pop()
+            head = "} " + head
+        self.line(f"{head} {{".lstrip())
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line("}")
+
+    def take_lines(self) -> list[str]:
+        """The lines so far. A `#line` marks each change of source line."""
+        result, last = [], None
+        for text, loc in self._lines:
+            if loc and loc != last and text.strip() != "}":
+                result.append(f"#line {loc.line}" + ("" if last and last.file == loc.file else f" {quote(loc.file)}"))
+                last = loc
+            result.append(text)
+        self._lines = []
+        return result
+
+    def name(self, thing: Var | Buffer) -> str:
+        return self.names.of(thing, thing.name)
+
+    def declare(self, var: Var, value: Code) -> None:
+        self.line(f"const {CTYPES[var.dtype]} {self.name(var)} = {value};")
+
+    def temporary(self, dtype: DType, value: Code, hint: str = "t") -> Code:
+        name = self.names.fresh(hint)
+        self.line(f"const {CTYPES[dtype]} {name} = {value};")
+        return Code(name)
+
+    def share(self, roots: Iterable[Expr]) -> None:
+        """Begin a statement: name the subexpressions that it repeats, so that its text is as small as its graph.
+
+        One that might not be evaluated, and that reads memory or divides, becomes a function instead of a value.
+        """
+        self._named = {}
+        roots = list(roots)
+        repeated = _repeated(roots)
+        certain = _certain(roots) if repeated else set()
+        for expr in repeated:
+            if expr in certain or _is_harmless(expr):
+                self._named[expr] = self.temporary(expr.dtype, self.expr(expr))
+            else:
+                name = self.names.fresh("t")
+                self.line(f"const auto {name} = [&]() -> {CTYPES[expr.dtype]} {{ return {self.expr(expr)}; }};")
+                self._named[expr] = call(name)
+
+    def would_share(self, expr: Expr) -> bool:
+        return bool(_repeated([expr]))
+
+    def expr(self, expr: Expr, wraps: bool = True) -> Code:
+        """An expression. Unless `wraps`, its sums and products are taken not to overflow."""
+        if expr in self._named:
+            return self._named[expr]
+        match expr:
+            case Var():
+                return Code(self.name(expr))
+            case Const():
+                return literal(expr)
+            case Op(name, args, dtype):
+                inner = wraps and name not in _FORGIVING
+                operands = [self.expr(arg, inner) for arg in args]
+                return self.arithmetic.apply(name, operands, args[-1].dtype, dtype, wraps and self._may_overflow(expr))
+            case Load(buffer, indices) if buffer.dtype.bits < 8:
+                nibble = call("load_nibble", self.start(buffer), self.index(position(buffer, indices)))
+                return wrap(nibble, buffer.dtype) if buffer.dtype.kind == "int" else nibble
+            case Load(buffer, indices):
+                return self.element(buffer, indices)
+            case Address():
+                return coerce("u64", self.pointer(expr))
+        raise InternalError(f"the CUDA generator does not know {type(expr).__name__}")
+
+    @functools.cached_property
+    def _facts(self) -> Facts:
+        return Facts.of(self._kernel, self.launch)
+
+    def _may_overflow(self, op: Op) -> bool:
+        if op.dtype not in (INT32, INT64) or op.name.removeprefix("ieee_") not in ("add", "sub", "mul", "neg"):
+            return False
+        return not set(op.dtype.limits).isdisjoint(self._facts.range(op))
+
+    def index(self, expr: Expr) -> Code:
+        return self.expr(expr, wraps=False)
+
+    def start(self, buffer: Buffer) -> Code:
+        """A pointer to a buffer's first element."""
+        root = buffer.root
+        start = Code(self.name(root))
+        if is_variable(root):
+            start = prefix("&", start)
+        ctype = stored_type(buffer.dtype)
+        return start if ctype == stored_type(root.dtype) else coerce(f"{ctype}*", start)
+
+    def element(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Code:
+        """An element of a byte or more, to read or to assign."""
+        if is_variable(buffer.root) and buffer.dtype == buffer.root.dtype:
+            return Code(self.name(buffer.root))
+        return Code(f"{self.start(buffer).within(ATOM)}[{self.index(position(buffer, indices))}]")
+
+    def pointer(self, address: Address, ctype: str | None = None) -> Code:
+        buffer = address.buffer
+        offset = position(buffer, address.indices)
+        if buffer.dtype.bits < 8:
+            offset = build.op("shr", offset, 1)
+        pointer = self.start(buffer)
+        if static(offset) != 0:
+            pointer = infix(pointer, "+", self.index(offset))
+        return pointer if ctype in (None, stored_type(buffer.dtype)) else coerce(f"{ctype}*", pointer)
+
+    def shared_address(self, address: Address) -> Code:
+        """An address in the 32-bit shared window."""
+        buffer = address.buffer
+        offset = position(buffer, address.indices)
+        offset = build.op("shr", offset, 1) if buffer.dtype.bits < 8 else build.mul(offset, buffer.dtype.bytes)
+        offset = build.add(self.launch.placement[buffer.root], build.cast(offset, INT32))
+        return Code("shared_base") if static(offset) == 0 else infix(Code("shared_base"), "+", self.index(offset))
+
+    def at_first_lane(self, expr: Expr) -> Expr:
+        """An expression that is the same across a warp, rewritten so that ptxas can tell."""
+        if self.launch.threads % 32:
+            return expr
+        return visit.substitute(visit.substitute(expr, self.by_thread), {self.launch.thread: build.mul(self.warp, 32)})
+
+
+def _repeated(roots: list[Expr]) -> list[Expr]:
+    large = visit.subexpressions(roots, lambda expr: expr.size > _WORTH_NAMING)
+    uses = collections.Counter([*roots, *(operand for expr in large for operand in expr.operands)])
+    return [expr for expr in large if uses[expr] > 1 and not isinstance(expr, Address)]
+
+
+def _certain(roots: list[Expr]) -> set[Expr]:
+    """The subexpressions that are evaluated whatever the conditions."""
+    found, stack = set(), list(roots)
+    while stack:
+        if (expr := stack.pop()) not in found:
+            found.add(expr)
+            stack += expr.operands[:1] if isinstance(expr, Op) and expr.name in _LAZY else expr.operands
+    return found
+
+
+def _is_harmless(expr: Expr) -> bool:
+    parts = visit.subexpressions([expr])
+    return expr.pure and not any(isinstance(e, Op) and e.name in _DIVISIONS and not static(e.args[1]) for e in parts)

@@ -1,0 +1,50 @@
+"""The simulator as a generator, a toolchain and a runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+
+from tilecore.backend import Artifact, Binary, Source
+from tilecore.context import Option, PassContext
+from tilecore.errors import UnsupportedError
+from tilecore.ir import CallExtern, Kernel, visit
+
+_NO_RACE_CHECK = Option("tl.disable_data_race_check", False, "Do not report data races.")
+
+
+def generate(kernel: Kernel, ctx: PassContext) -> Source:
+    """The text is what the `cuda` target would compile, and the plan holds the IR that it was printed from."""
+    from tilecore_cuda import codegen
+
+    for launch in kernel.launches:
+        if launch.sources:
+            raise UnsupportedError("the target 'cuda-sim' cannot run CUDA source (prelude, import_source)", launch.loc)
+        for call in visit.find(launch.body, CallExtern):
+            raise UnsupportedError(f"the target 'cuda-sim' cannot run call_extern (of {call.name})", call.loc)
+    return Source(codegen.generate(kernel, ctx).text, (kernel, not ctx[_NO_RACE_CHECK]))
+
+
+@attrs.frozen
+class Toolchain:
+    """The simulator needs no binary."""
+
+    name = "none"
+
+    def identity(self) -> Mapping[str, str]:
+        return {}
+
+    def flags(self, ctx: PassContext) -> tuple[str, ...]:
+        return ()
+
+    def build(self, source: Source, ctx: PassContext) -> Binary:
+        return Binary(b"")
+
+
+def load(artifact: Artifact) -> Callable[..., Any]:
+    from tilecore_cuda.sim.launch import Simulator
+    from tilecore_native.calling import host_entry
+
+    return host_entry(artifact.signature, Simulator(*artifact.source.plan))

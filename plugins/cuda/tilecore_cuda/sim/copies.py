@@ -1,0 +1,205 @@
+"""Asynchronous copies, and the queues that they wait in. A copy moves its bytes only when it is waited for."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilecore import ir
+from tilecore.errors import CheckError
+from tilecore.ir.semantics import Array
+from tilecore_cuda import isa
+from tilecore_cuda.sim.atomics import update
+from tilecore_cuda.sim.barriers import Mbarrier, find_mbarrier, visit_peer
+from tilecore_cuda.sim.clocks import GLOBAL_PROXY, NEVER, SHARED_PROXY, Actor
+from tilecore_cuda.sim.expressions import Expressions
+from tilecore_cuda.sim.memory import Chunks, Memory, misaligned
+from tilecore_cuda.sim.races import Site
+from tilecore_cuda.sim.state import Action, Block, Strand
+from tilecore_cuda.sim.warps import require_whole
+from tilecore_native import host
+
+
+def swizzled(addresses: Array, width: int) -> Array:
+    """XOR the number of each 16-byte chunk with that of its 128-byte line, within `width` bytes."""
+    return addresses ^ (addresses >> 7 & width // 16 - 1) << 4 if width else addresses
+
+
+def _commit(code: Expressions, stmt: ir.Commit) -> Action:
+    loc = code.loc
+
+    def commit(strand: Strand) -> None:
+        if stmt.queue == "mma":
+            require_whole(strand, 32, "wgmma.commit_group", loc)
+        strand.block.queues[stmt.queue].committed[strand.lanes] += 1
+
+    return commit
+
+
+def _wait(code: Expressions, stmt: ir.Wait) -> Action:
+    loc = code.loc
+
+    def wait(strand: Strand) -> None:
+        block = strand.block
+        if stmt.queue == "mma":
+            require_whole(strand, 32, "wgmma.wait_group", loc)
+        block.queues[stmt.queue].finish(strand.threads, stmt.pending, {"end": block.grid.timeline.now})
+        if stmt.queue == "load":
+            block.order.acquire(strand.threads, block.signalled)
+
+    return wait
+
+
+def _cp_async(code: Expressions, stmt: isa.CpAsync) -> Action:
+    dst, src, guard, bits = code.place(stmt.dst), code.place(stmt.src), code.value(stmt.guard), 8 * stmt.nbytes
+
+    def issue(strand: Strand) -> None:
+        threads, reading = strand.threads, strand.each(guard(strand))
+        shared, tensor, sources = dst.storage(strand), src.storage(strand), np.zeros(len(threads), np.int64)
+        targets = shared.locate(strand.each(dst.element(strand)), bits // stmt.dst.buffer.dtype.bits, threads, dst.site)
+        if reading.any():
+            part = strand if reading.all() else strand.part(reading)
+            count = bits // stmt.src.buffer.dtype.bits
+            sources[reading] = tensor.locate(part.each(src.element(part)), count, part.threads, src.site)
+        actor, doubt = strand.block.order.issuer(threads), strand.doubt
+
+        def finish(due: Array, ending: dict[str, int]) -> None:
+            ended, read = actor._replace(**ending), due & reading  # type: ignore[arg-type]
+            values = tensor.read(sources[read], bits, ended._replace(threads=threads[read]), src.site)
+            values = Chunks(np.zeros((np.count_nonzero(due), stmt.nbytes), np.uint8)).overlaid(reading[due], values)
+            values = values.doubting(None if doubt is None else doubt[due])
+            shared.write(targets[due], bits, values, ended._replace(threads=threads[due]), dst.site)
+
+        strand.block.queues["load"].add(threads, finish)
+
+    return issue
+
+
+class _Box:
+    """The geometry of a TMA copy. It moves whole chunks of 16 bytes, or single elements at a ragged edge."""
+
+    def __init__(self, code: Expressions, stmt: isa.TmaLoad | isa.TmaStore, shared: ir.Address) -> None:
+        self.map, self.site = stmt.map, Site(stmt.map.tensor, code.loc)
+        self.place, self.base = code.place(shared), code.launch.placement[shared.buffer.root]
+        self.coordinates = [code.value(coordinate) for coordinate in stmt.coordinates]
+        self.shape, self.strides = host.tuple_evaluator(stmt.map.shape), host.tuple_evaluator(stmt.map.strides)
+        self.item = stmt.map.tensor.dtype.bytes
+        self.nbytes = math.prod(stmt.map.box) * self.item
+        row, swizzle = stmt.map.box[0] * self.item, stmt.map.swizzle
+        if row % 16 or max(stmt.map.box) > 256 or len(stmt.map.box) > 5 or swizzle not in (0, row):
+            message = f"no TMA descriptor of {self.site.name} has a box of {stmt.map.box} and a swizzle of {swizzle}"
+            raise CheckError(message, code.loc)
+
+    def origins(self, strand: Strand) -> list[tuple[Array, list[int]]]:
+        """For each thread: itself, and its element in shared memory followed by its coordinates."""
+        columns = [strand.each(value(strand)).tolist() for value in (self.place.element, *self.coordinates)]
+        strand.block.grid.doubts.refuse(strand.doubt, f"the position of a bulk copy of {self.site.name}", self.site.loc)
+        return [(strand.threads[i : i + 1], list(row)) for i, row in enumerate(zip(*columns, strict=True))]
+
+    def in_tensor(self, block: Block, origin: list[int], elementwise: bool = False) -> tuple[Array, Array, int]:
+        """The pieces of the box that lie inside the tensor: a mask over all of them, their chunks, and their bytes."""
+        shape, strides = self.shape(block.grid.host), (self.item, *self.strides(block.grid.host))
+        memory = block.memory[self.site.buffer.root]
+        memory.require_alignment(16, self.site)
+        if any(step % 16 for step, extent in zip(strides[1:], shape[1:], strict=True) if extent > 1 and min(shape) > 0):
+            raise misaligned(self.site, 16, f"its strides are {strides[1:]} bytes")
+        if origin[0] * self.item % 16:
+            raise misaligned(self.site, 16, f"the box begins at element {origin[0]} of a row")
+        ragged = shape[0] * self.item % 16 and origin[0] + self.map.box[0] > shape[0]
+        piece = self.item if ragged or elementwise else 16
+        offsets, inside = np.zeros(1, np.int64), np.ones(1, bool)
+        for axis, (start, count) in enumerate(zip(origin, self.map.box, strict=True)):
+            at = np.arange(start, start + count, 1 if axis else piece // self.item)[:, None]
+            offsets, inside = (
+                (at * strides[axis] + offsets).reshape(-1),
+                ((at >= 0) & (at < shape[axis]) & inside).ravel(),
+            )
+        chunks = memory.locate(
+            offsets[inside] * 8 // self.site.buffer.dtype.bits,
+            piece * 8 // self.site.buffer.dtype.bits,
+            np.zeros(1, int),
+            self.site,
+        )
+        return inside, chunks, piece
+
+    def in_shared(self, memory: Memory, element: int, thread: Array) -> Array:
+        site, bits = self.place.site, self.place.site.buffer.dtype.bits
+        start = self.base + element * bits // 8
+        if start % 128:
+            raise misaligned(site, 128, f"it begins at byte {start} of shared memory")
+        offsets = swizzled(np.arange(start, start + self.nbytes, 16), self.map.swizzle) - self.base
+        return memory.locate(offsets * 8 // bits, 128 // bits, thread, site)
+
+
+def _tma_load(code: Expressions, stmt: isa.TmaLoad) -> Action:
+    box, barrier = _Box(code, stmt, stmt.dst), code.place(stmt.barrier)
+    root = stmt.dst.buffer.root
+
+    def start(block: Block, target: Block, mbarrier: Mbarrier, thread: Array, origin: list[int]) -> None:
+        (inside, sources, piece), tensor = box.in_tensor(block, origin[1:]), block.memory[stmt.map.tensor.root]
+        targets = box.in_shared(target.memory[root], origin[0], thread)
+        reader, writer = (block.order.issuer(thread, proxy) for proxy in (GLOBAL_PROXY, SHARED_PROXY))
+
+        def land(ending: dict[str, Any]) -> None:
+            values = tensor.read(sources, 8 * piece, reader._replace(**ending), box.site)
+            values = Chunks(np.zeros((len(inside), piece), np.uint8)).overlaid(inside, values)
+            values = values.arranged(lambda x: x.reshape(-1, 16))
+            target.memory[root].write(targets, 128, values, writer._replace(**ending), box.place.site)
+
+        mbarrier.transfers.append((land, box.nbytes, box.place.site))
+
+    def load(strand: Strand) -> None:
+        block, slots = strand.block, strand.each(barrier.element(strand)).tolist()
+        ranks = [rank for rank in range(stmt.multicast.bit_length()) if stmt.multicast >> rank & 1]
+        for (thread, origin), slot in zip(box.origins(strand), slots, strict=True):
+            for target in [visit_peer(block, rank, None, box.site.loc) for rank in ranks] or [block]:
+                start(block, target, find_mbarrier(block, target, thread, slot, barrier.site), thread, origin)
+
+    return load
+
+
+def _tma_store(code: Expressions, stmt: isa.TmaStore) -> Action:
+    box = _Box(code, stmt, stmt.src)
+
+    def finish(block: Block, origin: list[int], actors: list[Actor], _: Array, ending: dict[str, Any]) -> None:
+        """A wait says only that the source has been read: the write is over when the launch is."""
+        shared, tensor, (reader, writer) = (
+            block.memory[stmt.src.buffer.root],
+            block.memory[stmt.map.tensor.root],
+            actors,
+        )
+        inside, targets, piece = box.in_tensor(block, origin[1:], elementwise=stmt.combine is not None)
+        values = shared.read(
+            box.in_shared(shared, origin[0], reader.threads), 128, reader._replace(**ending), box.place.site
+        )
+        values = values.arranged(lambda x: x.reshape(-1, piece)[inside])
+        if stmt.combine:
+            update(tensor, stmt.combine, targets, values, writer, box.site)
+        else:
+            tensor.write(targets, 8 * piece, values, writer, box.site)
+        if ending["end"] == NEVER:
+            message = (
+                f"{block.name} ends, without a wait, while a bulk store may still be reading {box.place.site.name}"
+            )
+            raise CheckError(f"data race: {message}", box.site.loc)
+
+    def store(strand: Strand) -> None:
+        block = strand.block
+        for thread, origin in box.origins(strand):
+            actors = [block.order.issuer(thread, proxy) for proxy in (SHARED_PROXY, GLOBAL_PROXY)]
+            block.queues["store"].add(thread, functools.partial(finish, block, origin, actors))
+
+    return store
+
+
+ACTIONS: dict[type, Callable[[Expressions, Any], Action]] = {
+    ir.Commit: _commit,
+    ir.Wait: _wait,
+    isa.CpAsync: _cp_async,
+    isa.TmaLoad: _tma_load,
+    isa.TmaStore: _tma_store,
+}

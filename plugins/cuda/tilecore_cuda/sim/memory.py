@@ -1,0 +1,278 @@
+"""Tensors, shared memory and registers as bytes, with the checks that one access can fail.
+
+Beside each byte lies its doubt: zero if it holds a defined value. A doubt travels with whatever is computed from
+the byte, and is reported only if it reaches a result. It is the number of the read that first met it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tilecore.errors import CheckError
+from tilecore.ir import Buffer, Loc
+from tilecore.ir.semantics import Array, numpy_dtype
+from tilecore_cuda.sim.clocks import Actor
+from tilecore_cuda.sim.races import READ, WRITE, Access, Log, Site
+
+if TYPE_CHECKING:
+    from tilecore_cuda.sim.state import Strand
+
+#: The doubt of a byte that nothing has written.
+UNWRITTEN = 255
+
+
+class Chunks(NamedTuple):
+    """Values as rows of bytes, with a doubt for each byte unless all are defined. A nibble takes a row of one."""
+
+    data: Array
+    doubt: Array | None = None
+
+    def arranged(self, arrange: Callable[[Array], Array]) -> Chunks:
+        """The same bytes in another order or shape."""
+        return Chunks(arrange(self.data), None if self.doubt is None else arrange(self.doubt))
+
+    def overlaid(self, rows: Array, other: Chunks) -> Chunks:
+        """These defined values, with some rows replaced."""
+        data, doubt = self.data.copy(), None
+        data[rows] = other.data
+        if other.doubt is not None:
+            doubt = np.zeros_like(data)
+            doubt[rows] = other.doubt
+        return Chunks(data, doubt)
+
+    def doubting(self, doubt: Array | None) -> Chunks:
+        """These values, under one more doubt for each row."""
+        if doubt is None:
+            return self
+        more = np.broadcast_to(doubt[:, None], self.data.shape)
+        return Chunks(self.data, more if self.doubt is None else np.maximum(more, self.doubt))
+
+
+class Doubts:
+    """Where each doubt arose."""
+
+    def __init__(self) -> None:
+        self._origins: dict[str, int] = {}
+
+    def number(self, origin: str) -> int:
+        return self._origins.setdefault(origin, min(len(self._origins) + 1, UNWRITTEN - 1))
+
+    def read(self, doubt: Array, site: Site) -> Array | None:
+        """The doubts of bytes that are being read."""
+        if not np.count_nonzero(doubt):
+            return None
+        origin = f"an uninitialised element of {site.name}, read {site.where}"
+        return np.where(doubt == UNWRITTEN, np.uint8(self.number(origin)), doubt)
+
+    def refuse(self, doubt: Array | None, use: str, loc: Loc | None) -> None:
+        if doubt is not None and (number := doubt.max(initial=0)):
+            origin = next(origin for origin, known in self._origins.items() if known == number)
+            raise CheckError(f"{origin}\n  reaches {use}", loc)
+
+
+def _check_bounds(index: Array, count: int, size: int, threads: Array, site: Site) -> None:
+    """Each thread reaches `count` elements from its index, in a buffer of `size`."""
+    if len(index) and (index.min() < 0 or index.max() > size - count):
+        at = ((index < 0) | (index > size - count)).argmax()
+        reached = f"element {index[at]}" if count == 1 else f"{count} elements from element {index[at]}"
+        thread = threads[at % len(threads)]
+        raise CheckError(f"out of bounds: thread {thread} reaches {reached} of {site.name}, which has {size}", site.loc)
+
+
+def misaligned(site: Site, nbytes: int, detail: str) -> CheckError:
+    return CheckError(
+        f"misaligned: an access to {site.name} needs a multiple of {nbytes} bytes, but {detail}", site.loc
+    )
+
+
+def _check_multiple(index: Array, count: int, site: Site) -> None:
+    if count > 1 and np.count_nonzero(index & count - 1):
+        at = index[(index & count - 1).argmax()]
+        raise misaligned(site, count * site.buffer.dtype.bits // 8, f"it begins at element {at}")
+
+
+class Memory:
+    """A tensor, or a shared buffer of one block. It is read and written in aligned chunks of up to 16 bytes."""
+
+    def __init__(self, data: Array, alignment: int, doubts: Doubts) -> None:
+        self.data = data
+        self.alignment = alignment  # what its address is promised to be a multiple of
+        self.doubts = doubts
+        self.doubt: Array | None = None  # None if all of it is defined
+        self.is_result = False
+        self.log: Log | None = None  # None if nothing can race on it
+        self.offset = 0  # in bytes, from where its log's positions count
+        #: For a shared buffer that shares bytes with others: whose value each byte holds, and its own mark.
+        self.tenants: Array | None = None
+        self.mark = 0
+
+    def locate(self, index: Array, count: int, threads: Array, site: Site) -> Array:
+        """The chunks of `count` elements that begin at these elements."""
+        bits = site.buffer.dtype.bits
+        _check_bounds(index, count, len(self.data) * 8 // bits, threads, site)
+        _check_multiple(index, count, site)
+        self.require_alignment(count * bits // 8, site)
+        return index // count if count > 1 else index
+
+    def require_alignment(self, nbytes: int, site: Site) -> None:
+        if nbytes > self.alignment:
+            raise misaligned(site, nbytes, f"its address is known only to be a multiple of {self.alignment}")
+
+    def note(self, kind: int, chunks: Array, bits: int, actor: Actor, site: Site, data: Array | None = None) -> None:
+        if self.log is not None:
+            self.log.add(
+                Access(chunks + self.offset * 8 // bits if self.offset else chunks, bits, kind, actor, site, data)
+            )
+
+    def peek(self, chunks: Array, bits: int, site: Site) -> Chunks:
+        """Read, without logging."""
+        nbytes, rows = (1, chunks >> 1) if bits == 4 else (bits // 8, chunks)
+        data = _rows(self.data, nbytes).take(rows, 0)
+        if bits == 4:
+            data = data >> _shifts(chunks) & 15
+        if self.doubt is None:
+            return Chunks(data)
+        doubt = _rows(self.doubt, nbytes).take(rows, 0)
+        if self.tenants is not None:
+            doubt[_rows(self.tenants, nbytes).take(rows, 0) != self.mark] = UNWRITTEN
+        return Chunks(data, self.doubts.read(doubt, site))
+
+    def poke(self, chunks: Array, bits: int, values: Chunks, site: Site) -> None:
+        """Write, without logging."""
+        if self.is_result and values.doubt is not None:
+            self.doubts.refuse(values.doubt, f"the tensor {site.name}", site.loc)
+        nbytes, rows = (1, chunks >> 1) if bits == 4 else (bits // 8, chunks)
+        if bits == 4:
+            _write_nibbles(self.data, chunks, values.data)
+        else:
+            _rows(self.data, nbytes)[rows] = values.data
+        if self.doubt is not None:
+            _rows(self.doubt, nbytes)[rows] = 0 if values.doubt is None else values.doubt
+        if self.tenants is not None:
+            _rows(self.tenants, nbytes)[rows] = self.mark
+
+    def read(self, chunks: Array, bits: int, actor: Actor, site: Site) -> Chunks:
+        self.note(READ, chunks, bits, actor, site)
+        return self.peek(chunks, bits, site)
+
+    def write(self, chunks: Array, bits: int, values: Chunks, actor: Actor, site: Site) -> None:
+        self.note(WRITE, chunks, bits, actor, site, values.data)
+        self.poke(chunks, bits, values, site)
+
+    def load(self, strand: Strand, index: Any, count: int, site: Site) -> Chunks:
+        """`count` elements for each thread."""
+        chunks = self.locate(strand.each(index), count, strand.threads, site)
+        return self.read(chunks, count * site.buffer.dtype.bits, strand.actor(), site)
+
+    def store(self, strand: Strand, index: Any, count: int, values: Chunks, site: Site) -> None:
+        chunks = self.locate(strand.each(index), count, strand.threads, site)
+        bits = count * site.buffer.dtype.bits
+        if strand.block.spins and not np.array_equal(self.peek(chunks, bits, site).data, values.data):
+            strand.block.grid.timeline.changes += 1
+        self.write(chunks, bits, values, strand.actor(), site)
+
+
+def _rows(array: Array, nbytes: int) -> Array:
+    return array[: len(array) // nbytes * nbytes].reshape(-1, nbytes)
+
+
+def _shifts(nibbles: Array) -> Array:
+    shifts: Array = (nibbles[:, None] & 1).astype(np.uint8) * 4
+    return shifts
+
+
+def _write_nibbles(data: Array, nibbles: Array, values: Array) -> None:
+    for odd in (0, 1):
+        chosen = nibbles & 1 == odd
+        at = nibbles[chosen] >> 1
+        data[at] = data[at] & (0x0F if odd else 0xF0) | (values[chosen, 0] & 15) << 4 * odd
+
+
+class Loan(NamedTuple):
+    """Bytes of a warpgroup's registers that a `wgmma` is using, until it is waited for."""
+
+    warpgroup: int
+    start: int
+    stop: int
+    written: bool
+    site: Site
+
+
+class Registers:
+    """A local buffer: a row of bytes for each thread of a block."""
+
+    def __init__(self, buffer: Buffer, threads: int, doubts: Doubts, feeds_wgmma: bool) -> None:
+        self.nbytes = buffer.nbytes
+        self.data = np.zeros((threads, -(-self.nbytes // 16) * 16), np.uint8)
+        self.doubt = np.full(self.data.shape, UNWRITTEN, np.uint8)
+        self.doubts = doubts
+        self.loans: list[Loan] = []
+        #: By thread and 32-bit word, whether it has been written since the last `wgmma.fence`.
+        self.unfenced = np.ones((threads, self.data.shape[1] // 4), bool) if feeds_wgmma else None
+        self.last_write: Site | None = None
+        self._typed: dict[str, tuple[Array, Array, int]] = {}
+
+    def typed(self, dtype: Any) -> tuple[Array, Array, int]:
+        """The values and the doubts as elements of a type, and how many there are, for whole-element access."""
+        if dtype not in self._typed:
+            views = self.data.view(numpy_dtype(dtype)), self.doubt.view(f"u{dtype.bytes}")
+            self._typed[dtype] = (*views, self.nbytes // dtype.bytes)
+        return self._typed[dtype]
+
+    def places(self, strand: Strand, index: Any, count: int, site: Site) -> Any:
+        """An index into `data` for `count` elements of each thread."""
+        bits = site.buffer.dtype.bits
+        nbytes, size = max(count * bits // 8, 1), self.nbytes * 8 // bits
+        unit = max(min(nbytes, 4) * 8 // bits, 1) if count > 1 else 1  # registers are words, whatever is moved
+        if type(index) is int and 0 <= index <= size - count and index % unit == 0:
+            return strand.lanes, slice(index * bits // 8, index * bits // 8 + nbytes)
+        index = strand.each(index)
+        _check_bounds(index, count, size, strand.threads, site)
+        _check_multiple(index, unit, site)
+        return strand.threads[:, None], (index * bits // 8)[:, None] + np.arange(nbytes)
+
+    def check_loans(self, strand: Strand, places: Any, writing: bool, site: Site) -> None:
+        columns = places[1]
+        for loan in self.loans:
+            if (writing or loan.written) and strand.threads[0] >> 7 <= loan.warpgroup <= strand.threads[-1] >> 7:
+                low, high = (
+                    (columns.start, columns.stop) if type(columns) is slice else (columns[:, 0], columns[:, -1] + 1)
+                )
+                if np.any((low < loan.stop) & (high > loan.start) & (strand.threads >> 7 == loan.warpgroup)):
+                    raise CheckError(
+                        f"data race on {site.name}: a wgmma {'writes' if loan.written else 'reads'} it asynchronously "
+                        f"{loan.site.where}\n  and, without a wait between them, warpgroup {loan.warpgroup} "
+                        f"{'writes' if writing else 'reads'} it",
+                        site.loc,
+                    )
+
+    def peek(self, places: Any, site: Site) -> Chunks:
+        return Chunks(self.data[places].copy(), self.doubts.read(self.doubt[places], site))
+
+    def poke(self, places: Any, values: Chunks) -> None:
+        self.data[places] = values.data
+        self.doubt[places] = 0 if values.doubt is None else values.doubt
+
+    def load(self, strand: Strand, index: Any, count: int, site: Site) -> Chunks:
+        places = self.places(strand, index, count, site)
+        self.check_loans(strand, places, False, site)
+        values = self.peek(places, site)
+        if count * site.buffer.dtype.bits == 4:
+            return Chunks(values.data >> _shifts(strand.each(index)) & 15, values.doubt)
+        return values
+
+    def store(self, strand: Strand, index: Any, count: int, values: Chunks, site: Site) -> None:
+        places = self.places(strand, index, count, site)
+        self.check_loans(strand, places, True, site)
+        if count * site.buffer.dtype.bits == 4:
+            shifts = _shifts(strand.each(index))
+            values = Chunks(self.data[places] & 0xF0 >> shifts | (values.data & 15) << shifts, values.doubt)
+        self.poke(places, values)
+        if self.unfenced is not None:
+            rows, columns = places
+            words = slice(columns.start // 4, (columns.stop + 3) // 4) if type(columns) is slice else columns // 4
+            self.unfenced[rows, words] = True
+            self.last_write = site
