@@ -2,7 +2,7 @@
 
 from hypothesis import strategies
 
-from . import control_steps, thread_steps, tile_steps
+from . import control_steps, indirect_steps, thread_steps, tile_steps
 from .writer import Profile, Writer
 
 _TILE_STEPS = {
@@ -15,6 +15,10 @@ _OTHER_STEPS = {
     tile_steps.row_loop: 1, tile_steps.scan: 2, tile_steps.reshape: 1, tile_steps.atomic_tile: 2,
     tile_steps.histogram: 1, tile_steps.reducer: 1, control_steps.role: 1, thread_steps.divergence: 2,
     thread_steps.local_array: 1, thread_steps.shuffle: 1, thread_steps.atomic_element: 1, thread_steps.one_thread: 1,
+    indirect_steps.gather: 2, indirect_steps.short_slices: 2, indirect_steps.through_memory: 2,
+    indirect_steps.element_as_scalar: 2, indirect_steps.row_by_row: 1, indirect_steps.double_buffer: 1,
+    indirect_steps.counted_while: 1, indirect_steps.output_tiles: 2, indirect_steps.pinned_layout: 2,
+    indirect_steps.thread_shares: 1,
 }  # fmt: skip
 
 PROFILES = {
@@ -45,7 +49,7 @@ class _ProgramWriter(Writer):
 
     def launch(self):
         threads = self.pick([128] * 7 + [256] * 3 + [32, 64, 64, 96, 96, 384, 192, 512, 48, 1])
-        grid = self.pick([(1,), (2,), (2,), (3,), (2, 2), (1, 3), (2, 1, 2)])
+        grid = self.pick([(1,), (2,), (2,), (3,), (2, 2), (1, 3), (2, 1, 2), (1,), (2,), (7,), (4, 2)])
         indices, oddness = ("bx", "by", "bz")[: len(grid)], self.pick([0, 0, 0, 0.4, 1])
         extents = tuple(self.pick(_ODD_EXTENTS if self.chance(oddness) else usual) for usual in _TENSOR_CORE_EXTENTS)
         header = f"with T.Kernel({', '.join(map(str, grid))}, threads={threads}) as ({', '.join(indices)},)"
@@ -70,7 +74,8 @@ def generate(random, profile="full"):
     for _ in range(1 + w.chance(0.1)):
         w.launch()
     sizes = [f'{name} = T.dynamic("{name}")' for name in w.sizes]
-    head = ["import tilecore.language as T", "", f"VALUES = {w.values}", f"RANGES = {w.ranges}", *sizes, "", ""]
+    imports = ["import tilecore.language as T", "from tilecore.layout import make_swizzled_layout"]
+    head = [*imports, "", f"VALUES = {w.values}", f"RANGES = {w.ranges}", *sizes, "", ""]
     signature = ["@T.prim_func", "def main(", *(f"    {param}," for param in w.params), "):"]
     return "\n".join([*head, *signature, *w.lines, ""])
 
