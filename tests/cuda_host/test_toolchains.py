@@ -8,9 +8,11 @@ import pytest
 from tilecore.backend import Source
 from tilecore.context import Library, PassContext, Target
 from tilecore.errors import TileError
-from tilecore.ir import FrozenMap
+from tilecore.ir import FrozenMap, build
+from tilecore_cuda.plan import LaunchPlan
 from tilecore_cuda.toolchains import Nvcc, Nvrtc, cache_key, nvrtc
 from tilecore_cuda.toolchains.compiler import Form, Unit
+from tilecore_cuda.toolchains.occupancy import occupancy
 
 needs_toolkit = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
 each_toolchain = pytest.mark.parametrize("toolchain", [Nvrtc(), pytest.param(Nvcc(), marks=needs_toolkit)], ids=repr)
@@ -76,6 +78,15 @@ def test_registers_and_spills_are_reported():
     roomy, tight = (Nvrtc().build(hungry, context(*flags)).resources for flags in ((), ("-maxrregcount", "32")))
     assert roomy["registers"] > 64 and roomy["spill_store_bytes"] == 0
     assert tight["registers"] == 32 and tight["spill_store_bytes"] > 0
+
+
+@pytest.mark.parametrize(
+    ("threads", "shared", "registers", "blocks"),
+    [(384, 200_000, 168, 1), (128, 0, 32, 16), (128, 0, 65, 7), (32, 0, 16, 32), (128, 48 << 10, 32, 4)],
+)
+def test_occupancy_is_the_tightest_of_the_limits(threads, shared, registers, blocks):
+    plan = LaunchPlan("k", (), (), threads, shared, build.TRUE)
+    assert occupancy("sm_90a", [plan], registers) == {"blocks_per_multiprocessor": blocks}
 
 
 @each_toolchain

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import enum
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
 
 from tilecore.backend import Signature
+from tilecore.compiled import Param
 from tilecore.context import Target
 from tilecore.errors import TileError
 from tilecore.ir import Buffer, DType, Expr, build, static, visit
+from tilecore.ir.semantics import numpy_dtype
 from tilecore.targets import kind_of, resolve_target
-
-if TYPE_CHECKING:
-    from tilecore.compiled import Param
 
 _DLPACK_CUDA = 2
 
@@ -49,25 +51,21 @@ def torch_for(target: Target) -> Any:
 def _array(shape: tuple[int, ...], dtype: DType, supply: TensorSupplyType, target: Target) -> Any:
     if dtype.bits < 8:  # two to a byte
         shape, dtype = (*shape[:-1], (shape[-1] + 1) // 2), DType("int8" if dtype.kind == "int" else "uint8")
+    draw: Callable[[tuple[int, ...]], Any]
+    is_normal = dtype.is_float and supply in (TensorSupplyType.Normal, TensorSupplyType.Randn)
     if torch := torch_for(target):
-        place = {"device": "cuda" if is_gpu(target) else "cpu"}
-        uniform, normal = lambda: torch.rand(shape, **place), lambda: torch.randn(shape, **place)
+        draw = functools.partial(torch.randn if is_normal else torch.rand, device="cuda" if is_gpu(target) else "cpu")
     else:
-        import numpy as np
-
-        uniform, normal = lambda: np.random.random_sample(shape), lambda: np.random.standard_normal(shape)
+        draw = np.random.standard_normal if is_normal else np.random.random_sample
+    values = draw(shape)
     if supply in (TensorSupplyType.Zero, TensorSupplyType.One):
-        values = uniform() * 0 + (supply is TensorSupplyType.One)
+        values = values * 0 + (supply is TensorSupplyType.One)
     elif supply is TensorSupplyType.Integer or not dtype.is_float:
         low, count = {"bool": (0, 2), "uint": (0, 3)}.get(dtype.kind, (-2, 5))
-        values = uniform() * count // 1 + low
-    else:
-        values = normal() if supply in (TensorSupplyType.Normal, TensorSupplyType.Randn) else uniform() * 2 - 1
-    if torch:
-        return values.to(getattr(torch, dtype))
-    from tilecore.ir.semantics import numpy_dtype
-
-    return np.asarray(values).astype(numpy_dtype(dtype))
+        values = values * count // 1 + low
+    elif not is_normal:
+        values = values * 2 - 1
+    return values.to(getattr(torch, dtype)) if torch else np.asarray(values).astype(numpy_dtype(dtype))
 
 
 def _extents(name: str, exprs: Sequence[int | Expr], sizes: Mapping[str, int]) -> tuple[int, ...]:
@@ -92,8 +90,6 @@ def make_input(param: Param, supply: TensorSupplyType, target: Target, sizes: Ma
 
 def make_inputs(signature: Signature, supply: TensorSupplyType, target: Target, sizes: Mapping[str, int]) -> list[Any]:
     """An argument for each parameter that is not an output. `sizes` gives scalars and dynamic sizes, by name."""
-    from tilecore.compiled import Param
-
     inputs = []
     for param in (each for index, each in enumerate(signature.params) if index not in signature.outputs):
         if not (isinstance(param, Buffer) and param.strides):

@@ -82,7 +82,7 @@ class TunedFunction:
         """The best kernel, with `.config`, `.latency`, `.ref_latency` and `.trials` if there was a search."""
         winner = self._winner(args, named)
         args, named = self._merged(args, named, winner.keywords)
-        plain = winner.function.compile(*args, **named)
+        plain: CompiledKernel = winner.function.compile(*args, **named)
         if (record := winner.record) is None:
             return plain
         if (key := (id(winner), id(plain))) not in self._kernels:  # both are remembered, so their ids are theirs
@@ -92,7 +92,7 @@ class TunedFunction:
             self._kernels.setdefault(key, kernel)
         return self._kernels[key]
 
-    def _merged(self, args: tuple[Any, ...], named: Config, keywords: Config) -> tuple[tuple[Any, ...], Config]:
+    def _merged(self, args: tuple[Any, ...], named: Config, keywords: Config) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """A call's arguments with a configuration's in their places."""
         given = dict(zip(self._positional, args, strict=False))
         merged = (*(keywords.get(name, value) for name, value in given.items()), *args[len(given) :])
@@ -136,21 +136,13 @@ class TunedFunction:
             rest = {name: value for name, value in configs[0].items() if name in required - given.keys()}
             return _Winner(function, rest, rest, None)
 
-        tensors = [value for name in function.run_time if arrays.is_array(value := given.get(name))]
-        target = function.options.resolved_target(int(tensor.__dlpack_device__()[0]) for tensor in tensors)
-
         def trace(config: Config) -> tuple[Candidate, Sequence[Any] | None]:
             variant, keywords = self._under(config)
             merged_args, merged_named = self._merged(args, named, keywords)
-            kernel = variant.get_tir(*merged_args, **merged_named)
-            inputs = _inputs.get()
-            if inputs is None and tensors and not self._settings.supply_prog:
-                values = {name: parameter.default for name, parameter in function.signature.parameters.items()}
-                values |= {**given, **keywords}
-                inputs = [values[p.name] for index, p in enumerate(kernel.params) if index not in kernel.outputs]
-            return Candidate(kernel, attrs.evolve(variant.options, target=target)), inputs
+            kernel, options, passed = variant.trace(*merged_args, **merged_named)
+            return Candidate(kernel, options), _inputs.get() or (None if self._settings.supply_prog else passed)
 
-        record = Search(function.function.__name__, configs, trace, target, self._settings).run()
+        record = Search(function.function.__name__, configs, trace, self._settings).run()
         variant, keywords = self._under(best := configs[record.best])
         return _Winner(variant, best, keywords, record)
 

@@ -18,7 +18,6 @@ import numpy as np
 
 from tilecore import cache
 from tilecore.compiled import CompiledKernel
-from tilecore.context import Target
 from tilecore.errors import TileError
 from tilecore.profiler import arrays
 from tilecore.profiler.profiler import Tolerance, written_inputs
@@ -40,10 +39,9 @@ _AGREEMENT = 0.1  # the relative distance within which two candidates' results a
 
 
 class Search:
-    def __init__(self, name: str, configs: Sequence[Config], trace: Trace, target: Target, settings: Settings) -> None:
-        self._name, self._target, self._settings = name, target, settings
+    def __init__(self, name: str, configs: Sequence[Config], trace: Trace, settings: Settings) -> None:
+        self._name, self._settings = name, settings
         self._labels = [", ".join(f"{key}={value!r}" for key, value in config.items()) for config in configs]
-        self._device = measuring.device_name(target)
         self._candidates: dict[int, Candidate] = {}
         self._inputs: dict[int, Sequence[Any] | None] = {}
         self._outcomes: dict[int, Measurement | Failure] = {}
@@ -55,7 +53,13 @@ class Search:
                 self._candidates[index], self._inputs[index] = candidate, inputs
             except Exception as error:
                 self._outcomes[index] = Failure.of(error)
+        if not self._candidates:
+            raise self._hopeless(
+                [Trial(self._labels[index], skipped=str(why)) for index, why in self._outcomes.items()]
+            )
 
+        self._target = target = next(iter(self._candidates.values())).options.resolved_target()
+        self._device = measuring.device_name(target)
         reference = None if settings.skip_check else settings.ref_prog
         manual = bool(reference and settings.manual_check_prog)
         tolerance = Tolerance(settings.atol, settings.rtol, settings.max_mismatched_ratio)
@@ -77,14 +81,17 @@ class Search:
         if not self._settings.quiet:
             display.show_results(self._name, trials)
         if all(trial.latency is None for trial in trials):
-            reasons = {trial.skipped: trial.config for trial in reversed(trials)}
-            lines = [f"{config}: {reason}" for reason, config in reversed(reasons.items())]
-            raise TileError("\n".join([f"none of the {len(trials)} configurations of {self._name} works", *lines[:8]]))
+            raise self._hopeless(trials)
         record = Record(tuple(trials))
         record = attrs.evolve(record, ref_latency=self._time_reference(record.best))
         if cache.is_enabled():
             records.write(key, record)
         return record
+
+    def _hopeless(self, trials: Sequence[Trial]) -> TileError:
+        examples = {trial.skipped: trial.config for trial in trials}
+        lines = [f"{config}: {reason}" for reason, config in examples.items()]
+        return TileError("\n".join([f"none of the {len(trials)} configurations of {self._name} works", *lines[:8]]))
 
     def _key(self) -> str:
         """Each candidate's key in the compile cache, the inputs' shapes, and how candidates are checked and timed."""

@@ -60,7 +60,7 @@ class Worker:
             result: R | Failure = connection.recv()
         except (EOFError, OSError):
             self.close()
-            code = process.returncode
+            code = process.wait()
             raise Failure(f"its process ended: {signal.strsignal(-code) if code < 0 else f'status {code}'}") from None
         if isinstance(result, Failure):
             raise result

@@ -92,7 +92,7 @@ class Binder:
             if not views.overlap(values[written], values[other]):
                 continue
             same = views.coincide(values[written], values[other])
-            if same and (written, other) in getattr(self._signature, "in_place", ()):
+            if same and (written, other) in self._signature.in_place:
                 continue
             library, copy = self._library or arrays.library_of(args[other]), None
             if same and other not in self._signature.written and not other.strides:

@@ -100,7 +100,7 @@ class Contract:
         """Whether two rivals that have elements lie in separate ranges, or are one array where they may be."""
         a, b = (self.seen[tensor].address for tensor in (written, other))
         sizes = [build.ceildiv(build.mul(self.geometry[t].span, t.dtype.bits), 8) for t in (written, other)]
-        same = [build.eq(a, b)] if (written, other) in getattr(self.signature, "in_place", ()) else []
+        same = [build.eq(a, b)] if (written, other) in self.signature.in_place else []
         return _any_of([build.le(build.add(a, sizes[0]), b), build.le(build.add(b, sizes[1]), a), *same])
 
 

@@ -93,7 +93,9 @@ def _allocate(code: Emitter, call: Call, tensor: Buffer, slot: str) -> None:
     allocator = call.library.allocator(tensor.dtype, call.device, geometry.alignment)
     extents = [f"i64 {code.value(n)}" for n in contract.stored_shape(tensor, geometry.shape)]
     spec = _format(code, f"(({'L' * len(extents)}))")
-    array = code.python("ptr (ptr, ptr, ...)", "PyObject_CallFunction", f"ptr {code.constant(allocator)}", spec, *extents)
+    array = code.python(
+        "ptr (ptr, ptr, ...)", "PyObject_CallFunction", f"ptr {code.constant(allocator)}", spec, *extents
+    )
     code.store("ptr", array, slot)
     code.expect("ne", "ptr", array, "null")
     example = call.values[tensor].owner

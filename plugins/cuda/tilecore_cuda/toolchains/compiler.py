@@ -6,9 +6,10 @@ import enum
 import re
 from typing import NamedTuple, Protocol
 
-from tilecore.backend import Binary
+from tilecore.backend import Binary, Source
 from tilecore.errors import TileError
 from tilecore.ir import FrozenMap
+from tilecore_cuda.toolchains.occupancy import occupancy
 
 #: Line information holds a source's full path. A fixed one keeps the working folder out of the binary.
 VIRTUAL_FOLDER = "/tilecore"
@@ -50,11 +51,12 @@ _SETBACKS = {"serialized_wgmma": "instructions are serialized", "ignored_setmaxn
 _UNDEFINED = re.compile(r"(?:Unresolved extern \w+|Undefined reference to) '([^']+)'")
 
 
-def binary_of(output: Output) -> Binary:
+def binary_of(output: Output, source: Source, arch: str) -> Binary:
     """A cubin with ptxas's figures. Of several functions, each figure is the greatest."""
     found = {name: re.findall(pattern, output.log) for name, pattern in _FIGURES.items()}
     resources = {name: max(map(int, numbers)) for name, numbers in found.items() if numbers}
     resources |= {name: count for name, warning in _SETBACKS.items() if (count := output.log.count(warning))}
+    resources |= occupancy(arch, source.plan or (), resources.get("registers", 0))
     return Binary(output.contents, FrozenMap(resources))
 
 

@@ -41,12 +41,12 @@ class _Refused(Exception):
 def build(source: Source, ctx: PassContext, compile: Compile) -> Binary:
     kernel = Unit("kernel.cu", source.text)
     if not ctx.libraries:
-        return binary_of(compile(kernel, Form.CUBIN))
+        return binary_of(compile(kernel, Form.CUBIN), source, ctx.target.arch)
     inputs = [_from_source(_KERNEL, kernel, compile), *(_read(library, ctx, compile) for library in ctx.libraries)]
     paths = [library.path for library in ctx.libraries]
     try:
         _refuse_duplicates(inputs, ctx, compile)
-        return binary_of(_link(inputs, _link_flags(ctx)))
+        return binary_of(_link(inputs, _link_flags(ctx)), source, ctx.target.arch)
     except _Refused as log:
         raise failure(f"{', '.join(paths)} could not be linked", str(log), paths) from None
 
