@@ -259,3 +259,10 @@ class SetMaxRegisters(Inert):
 
     count: int
     increase: bool
+
+
+@attrs.frozen
+class WaitUntilStored(Stmt):
+    """`cp.async.bulk.wait_group` without `.read`: all but `pending` groups of stores have reached their tensors."""
+
+    pending: int

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from tilecore.context import Option
 from tilecore.errors import InternalError, UnsupportedError
 from tilecore.ir import Address, Commit, DType, Expr, Stmt, Wait, build, static
 from tilecore.ir.dtypes import FLOAT32, INT32
@@ -14,6 +15,8 @@ from tilecore_cuda import isa
 from tilecore_cuda.codegen.scalars import CTYPES, convert, ptx_type
 from tilecore_cuda.codegen.syntax import Code, call, conditional, infix, prefix
 from tilecore_cuda.codegen.writer import Writer
+
+WATCHDOG = Option("tilecore.cuda.watchdog", False, "Make a wait at an mbarrier trap after some seconds, not hang.")
 
 _FENCES = {
     "wgmma": "wgmma.fence.sync.aligned",
@@ -25,6 +28,7 @@ _COMMITS = {"load": "cp.async.commit_group", "store": "cp.async.bulk.commit_grou
 _COMMITS["mma"] = "wgmma.commit_group.sync.aligned"
 _WAITS = {"load": "cp.async.wait_group", "store": "cp.async.bulk.wait_group.read"}
 _WAITS["mma"] = "wgmma.wait_group.sync.aligned"
+_SINCE_HOPPER = (isa.BarrierExpect, isa.ClusterBarrier, isa.TmaLoad, isa.TmaStore, isa.WaitUntilStored, isa.Wgmma)
 _SWIZZLE_MODES = {0: 0, 128: 1, 64: 2, 32: 3}
 _LETTERS = {"u32": "r", "int": "r", "float": "f", "u16": "h"}
 
@@ -49,7 +53,7 @@ def _emit(out: Writer, name: str, ptx: str, *, memory: bool = True, **operands: 
         ptx = ptx.replace(f"${key}", f"{{{slots}}}" if count else slots)
         (written if access else read).extend(f'"{access}{_LETTERS.get(ctype, "l")}"({place})' for place in places)
         params.append(f"{ctype}{'*' if count else ''} {key}")
-    clauses = [f": {', '.join(written)}", f": {', '.join(read)}", *([': "memory"'] if memory else [])]
+    clauses = [f": {', '.join(written)}".rstrip(), f": {', '.join(read)}", *([': "memory"'] if memory else [])]
     strings = [f'"{piece}"' for piece in textwrap.wrap(ptx, 110, drop_whitespace=False, break_long_words=False)]
     body = "\n    ".join(strings + textwrap.wrap(" ".join(clauses), 112))
     out.library.define(f"DEVICE void {name}({', '.join(params)}) {{\n  asm volatile({body});\n}}")
@@ -77,20 +81,26 @@ def _least_arch(stmt: Stmt) -> int:
     match stmt:
         case isa.Mma(_, a) if a.buffer.dtype.is_float and a.buffer.dtype.bits == 8:
             return 89
-        case isa.Fence(kind):
-            return 80 if kind == "device" else 90
-        case Commit(queue) | Wait(queue):
-            return 80 if queue == "load" else 90
-        case isa.MatrixMove(store=True) | isa.BarrierExpect() | isa.Wgmma() | isa.TmaLoad() | isa.TmaStore():
+        case Commit("store" | "mma") | Wait("store" | "mma") | isa.Fence("wgmma") | isa.MatrixMove(store=True):
             return 90
         case isa.BarrierArrive(_, expect, peer) if expect is not None or peer is not None:
             return 90
-    return 90 if isinstance(stmt, isa.ClusterBarrier | isa.DependentLaunch | isa.SetMaxRegisters) else 80
+    return 90 if isinstance(stmt, _SINCE_HOPPER) else 80
+
+
+def is_idle(out: Writer, stmt: Stmt) -> bool:
+    """Whether a statement only serves hardware that the target lacks."""
+    if isinstance(stmt, isa.SetMaxRegisters):
+        return not out.ctx.target.arch.endswith("a")
+    for_hopper = isinstance(stmt, isa.Fence) and stmt.kind in ("proxy", "proxy_global", "barrier_init")
+    return out.arithmetic.arch < 90 and (for_hopper or isinstance(stmt, isa.DependentLaunch))
 
 
 def write_instruction(out: Writer, stmt: Stmt) -> None:
+    if is_idle(out, stmt):
+        return
     if out.arithmetic.arch < (least := _least_arch(stmt)):
-        message = f"{type(stmt).__name__} needs sm_{least} or later, and the target is sm_{out.arithmetic.arch}"
+        message = f"{type(stmt).__name__} needs sm_{least} or later, and the target is {out.ctx.target}"
         raise UnsupportedError(message, stmt.loc)
     match stmt:
         case isa.CpAsync():
@@ -125,6 +135,8 @@ def _control(out: Writer, stmt: Stmt) -> None:
             _plain(out, _COMMITS[queue])
         case Wait(queue, pending):
             _plain(out, f"{_WAITS[queue]} {pending}")
+        case isa.WaitUntilStored(pending):
+            _plain(out, f"cp.async.bulk.wait_group {pending}")
         case isa.Fence("device"):
             out.line("__threadfence();")
         case isa.Fence(kind):
@@ -293,5 +305,5 @@ def _barrier(out: Writer, stmt: isa.BarrierOp) -> None:
         case isa.BarrierArriveAfterLoads():
             _emit(out, "mbarrier_arrive_after_loads", "cp.async.mbarrier.arrive.noinc.shared.b64 [$at];", at=at)
         case isa.BarrierWait(_, parity):
-            function = "mbarrier_wait_or_trap" if out.watchdog else "mbarrier_wait"
+            function = "mbarrier_wait_or_trap" if out.ctx[WATCHDOG] else "mbarrier_wait"
             out.line(f"{call(function, at.value, out.index(parity))};")

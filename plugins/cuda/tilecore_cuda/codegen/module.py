@@ -6,12 +6,12 @@ import re
 
 from tilecore import ir
 from tilecore.backend import Source
-from tilecore.context import FAST_MATH, Option, PassContext
+from tilecore.context import FAST_MATH, PassContext
 from tilecore.errors import InternalError
 from tilecore.ir import Buffer, Kernel, Launch, Level, Mode, Scope, Stmt, Var, visit
 from tilecore_cuda import isa
 from tilecore_cuda.codegen.externs import Externs
-from tilecore_cuda.codegen.instructions import map_name
+from tilecore_cuda.codegen.instructions import is_idle, map_name
 from tilecore_cuda.codegen.library import Library
 from tilecore_cuda.codegen.scalars import CTYPES, Arithmetic
 from tilecore_cuda.codegen.statements import Statements
@@ -19,7 +19,8 @@ from tilecore_cuda.codegen.syntax import Code, call, identifier
 from tilecore_cuda.codegen.writer import Writer, stored_type
 from tilecore_cuda.plan import LaunchPlan
 
-WATCHDOG = Option("tilecore.cuda.watchdog", False, "Make a wait at an mbarrier trap after some seconds, not hang.")
+_OPENING = "namespace tilecore {"
+_DIRECTIVE = re.compile(r"#line (\d+)")
 
 
 def generate(kernel: Kernel, ctx: PassContext) -> Source:
@@ -31,15 +32,29 @@ def generate(kernel: Kernel, ctx: PassContext) -> Source:
     functions, plans = [], []
     for number, launch in enumerate(kernel.launches):
         symbol = f"{identifier(kernel.name)}_kernel{number or ''}"
-        text, plan = _function(Writer(kernel, launch, arithmetic, ctx[WATCHDOG]), symbol, externs)
+        text, plan = _function(Writer(kernel, launch, arithmetic, ctx), symbol, externs)
         functions.append(text)
         plans.append(plan)
     code = "\n\n".join(functions)
-    parts = [*externs.preamble(), "namespace tilecore {", "#define DEVICE static __device__ __forceinline__"]
+    parts = [*externs.preamble(), _OPENING, "#define DEVICE static __device__ __forceinline__"]
     parts += arithmetic.library.needed_by(code + " u8")
     if any(launch.placement for launch in kernel.launches):
         parts.append("extern __shared__ __align__(1024) u8 shared[];")
     return Source("\n".join([*parts, "", code, "}  // namespace tilecore", ""]), tuple(plans))
+
+
+def pin_lines(text: str) -> str:
+    """Repeat each `#line` of the generated code ahead of every line that it covers, for a compiler to count by."""
+    foreign, opening, generated = text.rpartition(_OPENING + "\n")
+    lines: list[str] = []
+    directive = ""
+    for line in generated.split("\n") if opening else ():
+        if found := _DIRECTIVE.match(line):
+            directive = found[0]
+        elif directive and not lines[-1].startswith("#line"):
+            lines.append(directive)
+        lines.append(line)
+    return foreign + opening + "\n".join(lines) if opening else text
 
 
 def _function(out: Writer, symbol: str, externs: Externs) -> tuple[str, LaunchPlan]:
@@ -69,7 +84,7 @@ def _function(out: Writer, symbol: str, externs: Externs) -> tuple[str, LaunchPl
         launch.resident,
         launch.cluster,
         cooperative=any(isinstance(stmt, isa.GridSync) for stmt in stmts),
-        dependent=isa.DependentLaunch("wait") in stmts,
+        dependent=any(stmt == isa.DependentLaunch("wait") and not is_idle(out, stmt) for stmt in stmts),
     )
     return "\n".join([head, *out.take_lines(), *body, "}"]), plan
 

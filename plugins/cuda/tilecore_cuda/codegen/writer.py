@@ -7,6 +7,7 @@ import contextlib
 import functools
 from collections.abc import Iterable, Iterator
 
+from tilecore.context import PassContext
 from tilecore.errors import InternalError
 from tilecore.ir import (
     Address,
@@ -57,12 +58,12 @@ def is_variable(buffer: Buffer) -> bool:
 
 
 class Writer:
-    def __init__(self, kernel: Kernel, launch: Launch, arithmetic: Arithmetic, watchdog: bool) -> None:
+    def __init__(self, kernel: Kernel, launch: Launch, arithmetic: Arithmetic, ctx: PassContext) -> None:
         self._kernel = kernel
         self.launch = launch
         self.arithmetic = arithmetic
         self.library = arithmetic.library
-        self.watchdog = watchdog
+        self.ctx = ctx
         self.names = Names()
         #: The number of the thread's warp, in a form that ptxas knows to be the same in all of its lanes.
         self.warp = Var("warp", INT32)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +14,7 @@ from tilecore.ir.semantics import Array
 from tilecore_cuda import isa
 from tilecore_cuda.sim.atomics import update
 from tilecore_cuda.sim.barriers import Mbarrier, find_mbarrier, visit_peer
-from tilecore_cuda.sim.clocks import GLOBAL_PROXY, NEVER, SHARED_PROXY, Actor
+from tilecore_cuda.sim.clocks import GLOBAL_PROXY, NEVER, SHARED_PROXY
 from tilecore_cuda.sim.expressions import Expressions
 from tilecore_cuda.sim.memory import Chunks, Memory, misaligned
 from tilecore_cuda.sim.races import Site
@@ -35,7 +34,8 @@ def _commit(code: Expressions, stmt: ir.Commit) -> Action:
     def commit(strand: Strand) -> None:
         if stmt.queue == "mma":
             require_whole(strand, 32, "wgmma.commit_group", loc)
-        strand.block.queues[stmt.queue].committed[strand.lanes] += 1
+        for queue in ("store", "stored") if stmt.queue == "store" else (stmt.queue,):
+            strand.block.queues[queue].committed[strand.lanes] += 1
 
     return commit
 
@@ -67,8 +67,8 @@ def _cp_async(code: Expressions, stmt: isa.CpAsync) -> Action:
             sources[reading] = tensor.locate(part.each(src.element(part)), count, part.threads, src.site)
         actor, doubt = strand.block.order.issuer(threads), strand.doubt
 
-        def finish(due: Array, ending: dict[str, int]) -> None:
-            ended, read = actor._replace(**ending), due & reading  # type: ignore[arg-type]
+        def finish(due: Array, ending: dict[str, Any]) -> None:
+            ended, read = actor._replace(**ending), due & reading
             values = tensor.read(sources[read], bits, ended._replace(threads=threads[read]), src.site)
             values = Chunks(np.zeros((np.count_nonzero(due), stmt.nbytes), np.uint8)).overlaid(reading[due], values)
             values = values.doubting(None if doubt is None else doubt[due])
@@ -163,37 +163,44 @@ def _tma_load(code: Expressions, stmt: isa.TmaLoad) -> Action:
 
 
 def _tma_store(code: Expressions, stmt: isa.TmaStore) -> Action:
+    """The source is read at a `Wait`, and the tensor is written at a `WaitUntilStored` or when the block ends."""
     box = _Box(code, stmt, stmt.src)
 
-    def finish(block: Block, origin: list[int], actors: list[Actor], _: Array, ending: dict[str, Any]) -> None:
-        """A wait says only that the source has been read: the write is over when the launch is."""
-        shared, tensor, (reader, writer) = (
-            block.memory[stmt.src.buffer.root],
-            block.memory[stmt.map.tensor.root],
-            actors,
-        )
+    def start(block: Block, thread: Array, origin: list[int]) -> None:
+        shared, tensor = block.memory[stmt.src.buffer.root], block.memory[stmt.map.tensor.root]
         inside, targets, piece = box.in_tensor(block, origin[1:], elementwise=stmt.combine is not None)
-        values = shared.read(
-            box.in_shared(shared, origin[0], reader.threads), 128, reader._replace(**ending), box.place.site
-        )
-        values = values.arranged(lambda x: x.reshape(-1, piece)[inside])
-        if stmt.combine:
-            update(tensor, stmt.combine, targets, values, writer, box.site)
-        else:
-            tensor.write(targets, 8 * piece, values, writer, box.site)
-        if ending["end"] == NEVER:
-            message = (
-                f"{block.name} ends, without a wait, while a bulk store may still be reading {box.place.site.name}"
-            )
-            raise CheckError(f"data race: {message}", box.site.loc)
+        sources, held = box.in_shared(shared, origin[0], thread), []
+        reader, writer = (block.order.issuer(thread, proxy) for proxy in (SHARED_PROXY, GLOBAL_PROXY))
+
+        def read(_: Array, ending: dict[str, Any]) -> None:
+            if ending["end"] == NEVER:
+                message = f"{block.name} ends, without a wait, while a bulk store may be reading {box.place.site.name}"
+                raise CheckError(f"data race: {message}", box.site.loc)
+            values = shared.read(sources, 128, reader._replace(**ending), box.place.site)
+            held.append(values.arranged(lambda x: x.reshape(-1, piece)[inside]))
+
+        def write(_: Array, ending: dict[str, Any]) -> None:
+            if stmt.combine:
+                update(tensor, stmt.combine, targets, held[0], writer._replace(**ending), box.site)
+            else:
+                tensor.write(targets, 8 * piece, held[0], writer._replace(**ending), box.site)
+
+        block.queues["store"].add(thread, read)
+        block.queues["stored"].add(thread, write)
 
     def store(strand: Strand) -> None:
-        block = strand.block
         for thread, origin in box.origins(strand):
-            actors = [block.order.issuer(thread, proxy) for proxy in (SHARED_PROXY, GLOBAL_PROXY)]
-            block.queues["store"].add(thread, functools.partial(finish, block, origin, actors))
+            start(strand.block, thread, origin)
 
     return store
+
+
+def _wait_until_stored(_: Expressions, stmt: isa.WaitUntilStored) -> Action:
+    def wait(strand: Strand) -> None:
+        for queue in ("store", "stored"):
+            strand.block.queues[queue].finish(strand.threads, stmt.pending, {"end": strand.block.grid.timeline.now})
+
+    return wait
 
 
 ACTIONS: dict[type, Callable[[Expressions, Any], Action]] = {
@@ -202,4 +209,5 @@ ACTIONS: dict[type, Callable[[Expressions, Any], Action]] = {
     isa.CpAsync: _cp_async,
     isa.TmaLoad: _tma_load,
     isa.TmaStore: _tma_store,
+    isa.WaitUntilStored: _wait_until_stored,
 }

@@ -227,6 +227,7 @@ def _retire(block: Block) -> None:
     unfinished = [site for barrier in block.mbarriers.values() for *_, site in barrier.transfers]
     _judge_shared(block)
     _drain(block, "store")
+    _drain(block, "stored")
     for site in unfinished:
         message = f"{block.name} ends, without a wait, while a bulk load may still be writing {site.name}"
         raise CheckError(f"data race: {message}", site.loc)
