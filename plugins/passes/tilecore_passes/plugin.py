@@ -20,7 +20,17 @@ def tilecore_options() -> Iterable[Option[Any]]:
 
 @hookimpl
 def tilecore_passes(target: Target) -> Iterable[Pass]:
-    from tilecore_passes import expanding, reductions, roles, simplifying, variables
+    from tilecore_passes import (
+        barriers,
+        expanding,
+        flattening,
+        guards,
+        per_thread,
+        reductions,
+        roles,
+        simplifying,
+        variables,
+    )
     from tilecore_passes.layouts import inference
 
     return (
@@ -32,4 +42,9 @@ def tilecore_passes(target: Target) -> Iterable[Pass]:
         inference.InferLayouts(),
         inference.AssignThreads(),
         reductions.LowerReductions(),
+        barriers.PlaceBarriers(),
+        per_thread.LowerParallel(),
+        guards.GuardBounds(),
+        flattening.FlattenBuffers(),
+        flattening.LowerDivision(),
     )

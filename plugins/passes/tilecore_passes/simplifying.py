@@ -12,6 +12,7 @@ from tilecore.ir import (
     If,
     Kernel,
     Let,
+    LoopKind,
     MakeTensor,
     Parallel,
     Stmt,
@@ -46,12 +47,13 @@ def simplified(body: Body, facts: Facts) -> Body:
 
 
 def _simplified(stmt: Stmt, facts: Facts) -> Body:
+    keeps = isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED  # even one element may be moved as a vector
     match stmt:
         case If(Const(value), then, otherwise):
             return simplified(then if value else otherwise, facts)
         case For(_, extent) if facts.range(extent)[1] <= 0:
             return ()
-        case For(var, extent, body) if static(extent) == 1 and not stmt.stages and not leaves_loop(body):
+        case For(var, extent, body) if static(extent) == 1 and not (stmt.stages or keeps or leaves_loop(body)):
             return simplified(visit.substitute(body, {var: build.const(0, var.dtype)}), facts)
         case Parallel(_, extents) if any(facts.range(extent)[1] <= 0 for extent in extents):
             return ()

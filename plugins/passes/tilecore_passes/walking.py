@@ -5,7 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from tilecore.ir import Body, Buffer, Expr, Kernel, Launch, Mode, Scope, Stmt, Sync, SyncWarp, Threads, Var, build, visit
+from tilecore.ir import (
+    Body,
+    Buffer,
+    Expr,
+    Kernel,
+    Launch,
+    Mode,
+    Scope,
+    Stmt,
+    Sync,
+    SyncWarp,
+    Threads,
+    Var,
+    build,
+    visit,
+)
 from tilecore.ir.simplify import Facts
 
 WARP = 32

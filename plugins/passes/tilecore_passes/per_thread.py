@@ -1,0 +1,144 @@
+"""From parallel loops and fragments to each thread's own loops and registers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import attrs
+
+from tilecore.context import PassContext, Phase
+from tilecore.errors import InternalError
+from tilecore.ir import (
+    Address,
+    Alloc,
+    Assert,
+    Atomic,
+    Body,
+    Buffer,
+    CallExtern,
+    Copy,
+    Expr,
+    For,
+    If,
+    Kernel,
+    Launch,
+    Layout,
+    Load,
+    LoopKind,
+    Mode,
+    Parallel,
+    Print,
+    Scope,
+    Stmt,
+    Store,
+    Var,
+    build,
+    static,
+    visit,
+)
+from tilecore.ir.dtypes import INT32
+from tilecore.ir.simplify import Facts
+from tilecore_passes import tile_ops
+from tilecore_passes.layouts.shapes import team_of
+from tilecore_passes.simplifying import simplified
+from tilecore_passes.walking import Uses
+
+#: A loop that indexes no registers is unrolled up to this many vectors, so that their loads are in flight together.
+_MOST_UNROLLED_VECTORS = 16
+_MOST_LANES = 16
+#: A serial loop over a fragment's registers is unrolled up to this many trips, which keeps them out of memory.
+_MOST_UNROLLED_TRIPS = 128
+
+
+@attrs.frozen
+class LowerParallel:
+    """Give each thread a loop over its own iterations, and an array of its own elements of each fragment."""
+
+    name = "lower-parallel"
+    phase = Phase.LOWER
+
+    def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
+        return visit.map_launch_bodies(kernel, lambda launch: _lowered(kernel, launch))
+
+
+def _lowered(kernel: Kernel, launch: Launch) -> Body:
+    def rule(stmt: Stmt) -> Stmt | None:
+        if isinstance(stmt, Copy | Parallel):
+            return _per_thread(tile_ops.expand(stmt) if isinstance(stmt, Copy) else stmt, launch.thread)
+        return None
+
+    body = _in_registers(visit.rewrite(launch.body, rule), launch.layouts)
+    body = simplified(body, Facts.of(kernel, attrs.evolve(launch, body=body)))
+    return visit.rewrite(body, _unrolled_over_registers)
+
+
+def at_slot(loop: Parallel, thread: Expr, register: Expr) -> dict[Var, Expr]:
+    """The values of a loop's variables in one slot of its layout."""
+    if loop.layout is None:
+        raise InternalError("a parallel loop has no layout: the pipeline needs `infer-layouts`")
+    indices = loop.layout.indices(thread, register)
+    return {var: build.cast(index, var.dtype) for var, index in zip(loop.vars, indices, strict=True)}
+
+
+def _per_thread(loop: Parallel, thread: Var) -> Stmt:
+    vector, lane, layout = Var("v", INT32), Var("lane", INT32), loop.layout
+    first = layout.registers[0].extent if layout and layout.registers else 1
+    lanes = min(first & -first, _MOST_LANES)
+    values = at_slot(loop, thread, build.add(build.mul(vector, lanes), lane))
+    assert layout is not None
+    limits = zip(values.values(), layout.shape, layout.padded, strict=True)
+    active = build.all_of(build.lt(index, extent) for index, extent, padded in limits if padded > extent)
+    member, once, body = team_of(layout).includes(thread), layout.is_first_replica(thread), loop.body
+    uses = Uses.of(loop)
+    if not any(root and root.scope in (Scope.FRAGMENT, Scope.LOCAL) for root in uses.written):
+        member = build.all_of([member, once])
+    elif once is not build.TRUE:
+        body = visit.rewrite(body, lambda stmt: If(once, (stmt,)) if _happens_once(stmt) else None)
+    vectors = layout.register_count // lanes
+    unrolled = vectors <= _MOST_UNROLLED_VECTORS or any(b and b.scope is Scope.FRAGMENT for b in uses.touched)
+    inner = For(lane, build.const(lanes), (If(active, visit.substitute(body, values)),), LoopKind.VECTORIZED)
+    return If(
+        member, (For(vector, build.const(vectors), (inner,), LoopKind.UNROLLED if unrolled else LoopKind.SERIAL),)
+    )
+
+
+def _happens_once(stmt: Stmt) -> bool:
+    """Whether only the first replica of an iteration may run a statement."""
+    if visit.bound(stmt) or visit.bodies(stmt):
+        return False
+    regions = [effect.region for effect in stmt.effects() if effect.mode is not Mode.READ]
+    private = [region for region in regions if region and region.buffer.scope in (Scope.FRAGMENT, Scope.LOCAL)]
+    return isinstance(stmt, Print | Assert) or (not private and (bool(regions) or isinstance(stmt, CallExtern)))
+
+
+def _in_registers(body: Body, layouts: Mapping[Buffer, Layout]) -> Body:
+    registers = {
+        root: Buffer(root.name, build.shape_of([layout.register_count]), root.dtype, Scope.LOCAL, loc=root.loc)
+        for root, layout in layouts.items()
+    }
+
+    def index(fragment: Buffer, indices: tuple[Expr, ...]) -> tuple[Expr]:
+        return (layouts[fragment].register_of(tuple(build.cast(each, INT32) for each in indices)),)
+
+    def read(expr: Expr) -> Expr | None:
+        if isinstance(expr, Load | Address) and expr.buffer in registers:
+            return type(expr)(registers[expr.buffer], index(expr.buffer, expr.indices))
+        return None
+
+    def write(stmt: Stmt) -> visit.Replacement:
+        if isinstance(stmt, Store | Atomic) and stmt.buffer in registers:
+            return attrs.evolve(stmt, buffer=registers[stmt.buffer], indices=index(stmt.buffer, stmt.indices))
+        unused = isinstance(stmt, Alloc) and stmt.buffer.scope is Scope.FRAGMENT and stmt.buffer not in registers
+        return () if unused else None
+
+    return visit.substitute(visit.rewrite(visit.rewrite_exprs(body, read), write), registers)
+
+
+def _unrolled_over_registers(stmt: Stmt) -> Stmt | None:
+    if not isinstance(stmt, For) or stmt.kind is not LoopKind.SERIAL:
+        return None
+    if not 0 < (static(stmt.extent) or 0) <= _MOST_UNROLLED_TRIPS or sum(1 for _ in visit.walk(stmt)) > 32:
+        return None
+    regions = [effect.region for effect in visit.effects(stmt) if effect.region]
+    indexes = any(r.buffer.scope is Scope.LOCAL and stmt.var in index.free for r in regions for index in r.starts)
+    return attrs.evolve(stmt, kind=LoopKind.UNROLLED) if indexes else None

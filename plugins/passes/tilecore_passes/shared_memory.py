@@ -1,0 +1,55 @@
+"""One allocation for all of a launch's shared buffers."""
+
+from __future__ import annotations
+
+import attrs
+
+from tilecore.context import PassContext, Phase
+from tilecore.errors import TileError
+from tilecore.ir import Alloc, Buffer, FrozenMap, Kernel, Launch, Scope, Stmt, visit
+from tilecore_passes import lifetimes
+
+#: Bulk copies need this alignment, so every buffer that is large enough to be worth one gets it.
+LINE_BYTES = 128
+
+
+def placement(launch: Launch, ctx: PassContext, capacity: int) -> dict[Buffer, int]:
+    def alignment(root: Buffer) -> int:
+        swizzle = launch.swizzles.get(root)
+        return max(swizzle.alignment if swizzle else 16, LINE_BYTES if root.nbytes >= LINE_BYTES else 16)
+
+    return lifetimes.place(launch, ctx, lambda root: root.scope is Scope.SHARED, alignment, capacity)
+
+
+def bytes_needed(launch: Launch, ctx: PassContext, capacity: int) -> int:
+    return lifetimes.extent(placement(launch, ctx, capacity))
+
+
+@attrs.frozen
+class MergeSharedMemory:
+    """Place every shared buffer in one allocation, where those with disjoint lifetimes overlap."""
+
+    name = "merge-shared-memory"
+    phase = Phase.MEMORY
+    before = ("place-barriers",)
+
+    capacity: int
+
+    def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
+        return visit.map_launches(kernel, lambda launch: self._placed(launch, ctx))
+
+    def _placed(self, launch: Launch, ctx: PassContext) -> Launch:
+        offsets = placement(launch, ctx, self.capacity)
+        if (needed := lifetimes.extent(offsets)) > self.capacity:
+            sizes = "".join(f"\n  {root.name}: {root.nbytes} bytes" for root in offsets)
+            raise TileError(
+                f"`{launch.name}` needs {needed} bytes of shared memory, and a block on {ctx.target} has "
+                f"{self.capacity}. Use smaller tiles. Its buffers are:{sizes}",
+                launch.loc,
+            )
+        body = visit.rewrite(launch.body, lambda stmt: () if _is_unplaced(stmt, offsets) else None)
+        return attrs.evolve(launch, body=body, placement=FrozenMap(offsets))
+
+
+def _is_unplaced(stmt: Stmt, offsets: dict[Buffer, int]) -> bool:
+    return isinstance(stmt, Alloc) and stmt.buffer.scope is Scope.SHARED and stmt.buffer not in offsets

@@ -1,0 +1,347 @@
+"""Wide accesses. A vectorised loop keeps its scalar arithmetic, and moves its memory accesses out into vectors.
+
+    for lane in vectorized(8):                   move(a, A[base], 8)
+        B[base + lane] = A[base + lane] * 2  ->  for lane in unrolled(8): b[lane] = a[lane] * 2
+                                                 move(B[base], b, 8)
+
+A vector is as wide as the known alignment allows; the tensor's own address is checked at each call.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import attrs
+
+from tilecore.context import Option, PassContext, Phase
+from tilecore.ir import (
+    Address,
+    Alloc,
+    Atomic,
+    Body,
+    Buffer,
+    Expr,
+    For,
+    If,
+    Jump,
+    Kernel,
+    Launch,
+    Let,
+    Load,
+    LoopKind,
+    Mode,
+    Move,
+    Op,
+    Scope,
+    Stmt,
+    Store,
+    Var,
+    build,
+    int_of,
+    static,
+    visit,
+)
+from tilecore.ir.dtypes import INT32, DType
+from tilecore.ir.linear import Linear
+from tilecore.ir.simplify import Facts
+from tilecore_passes.guards import as_index, in_bounds
+from tilecore_passes.roles import conjuncts
+from tilecore_passes.simplifying import simplified
+from tilecore_passes.uniformity import leaves_loop
+from tilecore_passes.walking import Site, Uses, rewrite_at, rewrite_within
+
+NO_VECTORS = Option("tirx.disable_vectorize", False, "Move one element at a time.")
+VECTOR_BITS = 128
+_MOST_LANES = 64
+
+
+@attrs.frozen
+class Vectorize:
+    """Load and store neighbouring elements at once, where they are provably contiguous and aligned."""
+
+    name = "vectorize"
+    phase = Phase.LOWER
+    after = ("lower-parallel",)
+
+    def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
+        if ctx[NO_VECTORS]:
+            return kernel
+        alignments = dict(kernel.alignments)
+        result = visit.map_launch_bodies(kernel, lambda launch: _Vectorizer(self, kernel, launch, alignments).run())
+        return attrs.evolve(result, alignments=kernel.alignments | alignments)
+
+    def update_width(self, op: str, dtype: DType) -> int:
+        """How many elements of a tensor `wide_update` can take. A backend with such instructions overrides both."""
+        return 1
+
+    def wide_update(self, dst: Address, src: Address, count: int) -> Stmt:
+        raise NotImplementedError
+
+
+class _Run(NamedTuple):
+    """Neighbouring elements along a buffer's last axis, from `start`. They are reached only if `condition` holds."""
+
+    buffer: Buffer
+    start: tuple[Expr, ...]
+    count: int
+    condition: Expr = build.TRUE
+
+    def at(self, step: Expr | int) -> tuple[Expr, ...]:
+        return (*self.start[:-1], build.add(self.start[-1], step))
+
+
+def _conditional_loads(expr: Expr, condition: Expr, seen: set[tuple[Expr, Expr]]) -> Iterator[tuple[Load, Expr]]:
+    """Each load, with the condition under which it is evaluated."""
+    if expr.pure or (expr, condition) in seen:
+        return
+    seen.add((expr, condition))
+    conditions = [condition] * len(expr.operands)
+    if isinstance(expr, Op) and expr.name in ("select", "and", "or"):
+        holds, fails = (build.all_of([condition, test]) for test in (expr.args[0], build.negate(expr.args[0])))
+        conditions[1:] = {"select": [holds, fails], "and": [holds], "or": [fails]}[expr.name]
+    for operand, inner in zip(expr.operands, conditions, strict=True):
+        yield from _conditional_loads(operand, inner, seen)
+    if isinstance(expr, Load):
+        yield expr, condition
+
+
+class _Vectorizer:
+    def __init__(self, options: Vectorize, kernel: Kernel, launch: Launch, alignments: dict[Buffer, int]) -> None:
+        self.options, self.kernel, self.launch, self.alignments = options, kernel, launch, alignments
+        self.whole = Uses.of(launch.body)
+
+    def run(self) -> Body:
+        return rewrite_at(self.launch.body, Site.of(self.kernel, self.launch), self.rule)
+
+    def rule(self, stmt: Stmt, site: Site) -> Body | None:
+        if not isinstance(stmt, For) or not 0 < (static(stmt.extent) or 0) <= _MOST_LANES or leaves_loop(stmt.body):
+            return None
+        inner = list(visit.walk(stmt.body))
+        if any(each.synchronizes or isinstance(each, Jump) for each in inner):
+            return None
+        if stmt.kind is not LoopKind.VECTORIZED and not all(isinstance(each, Let | Store) for each in inner):
+            return None
+        loop = rewrite_within(stmt, site, self.rule)
+        assert isinstance(loop, For)
+        return _Loop(self, loop, site.facts).vectorized()
+
+    def width(self, run: _Run, facts: Facts) -> int:
+        """The most elements that each move of a run may take."""
+        buffer = run.buffer
+        if buffer.scope is Scope.GLOBAL and buffer.root not in (*self.kernel.params, *self.kernel.scratch):
+            return 1
+        *outer, last = build.strides_of(buffer)
+        rows = [facts.divisor(i) * facts.divisor(step) for i, step in zip(run.start, outer, strict=False)]
+        width = math.gcd(run.count, VECTOR_BITS // buffer.dtype.bits, facts.divisor(run.start[-1]), *rows)
+        return width if static(last) == 1 else 1
+
+    def address(self, run: _Run, step: Expr, width: int) -> Address:
+        root, size = run.buffer.root, width * run.buffer.dtype.bits // 8
+        if root.scope is Scope.GLOBAL and size > root.dtype.bytes:
+            self.alignments[root] = max(self.alignments.get(root, 1), size)
+        return Address(run.buffer, run.at(step))
+
+
+class _Loop:
+    def __init__(self, owner: _Vectorizer, loop: For, facts: Facts) -> None:
+        self.owner, self.loop, self.facts = owner, loop, facts
+        self.lane, self.lanes = loop.var, int_of(loop.extent)
+        self.uses = Uses.of(loop)
+        self.inner = {var for stmt in visit.walk(loop) for var in visit.bound(stmt)}
+
+    def is_invariant(self, expr: Expr) -> bool:
+        changes = (self.uses.may_write(load.buffer.root) for load in visit.loads([expr]))
+        return self.inner.isdisjoint(expr.free) and not any(changes)
+
+    def in_lane(self, expr: Expr, lane: int) -> Expr:
+        return self.facts.simplify(visit.substitute(expr, {self.lane: build.const(lane, self.lane.dtype)}))
+
+    def for_all_lanes(self, condition: Expr) -> tuple[Expr, bool] | None:
+        """A condition that implies this one in every lane, and whether its failing means failure in every lane."""
+        tests, exact = [], True
+        for part in conjuncts(condition):
+            if self.is_invariant(part):
+                tests.append(part)
+                continue
+            if not (isinstance(part, Op) and part.name in ("lt", "le") and part.args[0].dtype.is_integer):
+                return None
+            gap = (Linear.of(part.args[1]) - Linear.of(part.args[0])).plus(-(part.name == "lt"))
+            moving, rest = gap.split(lambda term, _: not self.is_invariant(term))
+            if set(moving.terms) - {self.lane, build.cast(self.lane, gap.dtype)} or len(moving.terms) != 1:
+                return None
+            (step,) = moving.terms.values()
+            tests.append(self.in_lane(part, 0 if step > 0 else self.lanes - 1))
+            exact &= abs(step) == 1 and self.facts.divisor(rest.plus(step < 0).expr()) % self.lanes == 0
+        return build.all_of(tests), exact
+
+    def again(self, body: Body, facts: Facts) -> Body:
+        (loop,) = visit.duplicate((attrs.evolve(self.loop, body=body),))
+        assert isinstance(loop, For)
+        return _Loop(self.owner, loop, facts.binding(loop)).vectorized() if body else ()
+
+    def scalar(self, body: Body) -> Stmt:
+        kind = LoopKind.UNROLLED if self.loop.kind is LoopKind.VECTORIZED else self.loop.kind
+        return attrs.evolve(self.loop, body=body, kind=kind)
+
+    def vectorized(self) -> Body:
+        body = self.loop.body
+        match body:
+            case (Let(var, value) as let, *rest) if self.is_invariant(value):
+                return (let, *self.again(tuple(rest), self.facts))
+            case (Let(var, value), *rest) if value.pure and var.dtype.is_integer and value.size < 64:
+                return self.again(simplified(visit.substitute(tuple(rest), {var: value}), self.facts), self.facts)
+            case (If(condition, then, otherwise),) if found := self.for_all_lanes(condition):
+                test, exact = found
+                other = self.again(otherwise, self.facts) if exact else (self.scalar(body),)
+                return (If(test, self.again(then, self.facts.assuming(test)), other),)
+            case (Store() as store,) if moves := self.direct(store):
+                return moves
+        return self.through_registers() if self.lanes > 1 and None not in self.uses.written else (self.scalar(body),)
+
+    def split(self, buffer: Buffer, indices: tuple[Expr, ...]) -> tuple[tuple[Expr, ...], Expr] | None:
+        """An access as a start that all lanes share, and each lane's step along the last axis."""
+        if buffer.scope is Scope.LOCAL or not indices or not all(map(self.is_invariant, indices[:-1])):
+            return None
+        last = Linear.of(self.facts.simplify(as_index(indices[-1])))
+        moving, rest = last.split(lambda term, _: not self.is_invariant(term))
+        step = self.facts.simplify(build.cast(moving.expr(), INT32))
+        if not step.pure or step.free != {self.lane}:
+            return None
+        return (*map(as_index, indices[:-1]), rest.expr()), step
+
+    def contiguous(self, buffer: Buffer, indices: tuple[Expr, ...]) -> _Run | None:
+        if self.lanes == 1 and indices and buffer.scope is not Scope.LOCAL:
+            return _Run(buffer, tuple(self.in_lane(as_index(index), 0) for index in indices), 1)
+        found = self.split(buffer, indices)
+        return _Run(buffer, found[0], self.lanes) if found and found[1] is build.cast(self.lane, INT32) else None
+
+    def direct(self, store: Store) -> Body | None:
+        """Moves from a tensor straight to shared memory, which a backend may make asynchronous."""
+        value, condition = store.value, build.TRUE
+        if isinstance(value, Op) and value.name == "select" and value.args[2] is build.const(0, value.dtype):
+            value, (condition, exact) = value.args[1], self.for_all_lanes(value.args[0]) or (build.TRUE, False)
+            if not exact:
+                return None
+        if not isinstance(value, Load) or (value.buffer.scope, store.buffer.scope) != (Scope.GLOBAL, Scope.SHARED):
+            return None
+        src, dst = self.contiguous(value.buffer, value.indices), self.contiguous(store.buffer, store.indices)
+        if src is None or dst is None:
+            return None
+        width = min(self.owner.width(src, self.facts), self.owner.width(dst, self.facts))
+        return self.moves(dst, src._replace(condition=condition), width) if width * value.dtype.bits >= 32 else None
+
+    def moves(self, dst: _Run, src: _Run, width: int, update: str | None = None) -> Body:
+        piece, each = Var("piece", INT32), Var("e", INT32)
+        facts = self.facts.counting(piece, dst.count // width)
+        step = build.mul(piece, width)
+        to, source = self.owner.address(dst, step, width), self.owner.address(src, step, width)
+        tensor = dst if dst.buffer.scope is Scope.GLOBAL else src
+        inside = in_bounds(tensor.buffer, tensor.at(step), facts)
+        wide = self.owner.options.wide_update(to, source, width) if update else Move(to, source, width)
+        body: Stmt
+        if tensor.buffer.scope is Scope.GLOBAL and facts.divisor(tensor.buffer.shape[-1]) % width:
+            # A vector may straddle the tensor's end.
+            whole = build.all_of([inside, in_bounds(tensor.buffer, tensor.at(build.add(step, width - 1)), facts)])
+            value = build.select(src.condition, Load(src.buffer, src.at(build.add(step, each))), 0)
+            at = dst.at(build.add(step, each))
+            one = Atomic(update, dst.buffer, at, value) if update else Store(dst.buffer, at, value)
+            body = If(
+                build.all_of([src.condition, whole]),
+                (wide,),
+                (For(each, build.const(width), (one,), LoopKind.UNROLLED),),
+            )
+        elif tensor is dst:
+            body = If(inside, (wide,))
+        else:
+            body = Move(to, source, width, build.all_of([src.condition, inside]))
+        return visit.as_body(For(piece, build.const(dst.count // width), (body,), LoopKind.UNROLLED), self.loop)
+
+    def registers(self, run: _Run) -> _Run:
+        name, dtype = f"{run.buffer.name}_vector", run.buffer.dtype
+        return _Run(Buffer(name, (build.const(run.count),), dtype, Scope.LOCAL), (build.ZERO,), run.count)
+
+    def through_registers(self) -> Body:
+        before: list[Stmt] = []
+        after: list[Stmt] = []
+        replaced: dict[Expr, Expr] = {}
+        body = list(self.loop.body)
+        effects = visit.effects(self.loop.body)
+        for at, stmt in enumerate(self.loop.body):
+            if not isinstance(stmt, Store | Atomic) or not (run := self.contiguous(stmt.buffer, stmt.indices)):
+                continue
+            own = [e for e in effects if e.region and e.region.buffer.root is stmt.buffer.root]
+            element, width = Load(stmt.buffer, stmt.indices), self.owner.width(run, self.facts)
+            update = stmt.op if isinstance(stmt, Atomic) else None
+            if isinstance(stmt, Atomic):
+                simple = len(own) == 1 and stmt.order == "relaxed" and stmt.buffer.scope is Scope.GLOBAL
+                width = min(width, self.owner.options.update_width(stmt.op, stmt.buffer.dtype) if simple else 1)
+            alone = sum(e.mode is not Mode.READ for e in own) == 1
+            if width == 1 or not alone or any(e.region != build.point(stmt.buffer, stmt.indices) for e in own):
+                continue
+            if len(own) > 1 and element in visit.loads(
+                e for s in visit.walk(body[at + 1 :]) for e in visit.operands(s)
+            ):
+                continue  # outside the tensor, a store is dropped and reads back as zero
+            held = self.registers(run)
+            before += [Alloc(held.buffer), *(self.moves(held, run, width) if len(own) > 1 else ())]
+            after += self.moves(run, held, width, update)
+            replaced[element] = Load(held.buffer, (self.lane,))
+            body[at] = Store(held.buffer, (self.lane,), stmt.value, loc=stmt.loc)
+        for run, steps in self.loaded_runs():
+            if (width := self.owner.width(run, self.facts)) > 1:
+                held = self.registers(run)
+                before += [Alloc(held.buffer), *self.moves(held, run, width)]
+                replaced |= {load: Load(held.buffer, (step,)) for load, step in steps.items()}
+        return (*before, self.scalar(visit.substitute(tuple(body), replaced)), *after)
+
+    def loaded_runs(self) -> Iterator[tuple[_Run, dict[Load, Expr]]]:
+        """Runs that the loop only reads, and reads all of; with each load's position in its run."""
+        groups: dict[tuple[Buffer, tuple[Expr, ...]], dict[Load, Expr]] = {}
+        conditions: dict[Load, set[Expr]] = {}
+        for load, condition in self.loads(self.loop.body, build.TRUE):
+            if not self.uses.may_write(load.buffer.root) and (found := self.split(load.buffer, load.indices)):
+                (*outer, last), step = found
+                shift = Linear.of(last).constant
+                start = (*outer, Linear.of(last).plus(-shift).expr())
+                groups.setdefault((load.buffer, start), {})[load] = build.add(step, shift)
+                conditions.setdefault(load, set()).add(condition)
+        for (buffer, start), group in groups.items():
+            steps = {load: {int_of(self.in_lane(step, n)) for n in range(self.lanes)} for load, step in group.items()}
+            for loads in _dense_sets(steps):
+                reached = set().union(*(steps[load] for load in loads))
+                first = _Run(buffer, start, 0).at(min(reached))
+                guard = self.guard(buffer, {condition for load in loads for condition in conditions[load]})
+                if guard is not None:
+                    positions = {load: build.sub(group[load], min(reached)) for load in loads}
+                    yield _Run(buffer, first, len(reached), guard), positions
+
+    def guard(self, buffer: Buffer, conditions: set[Expr]) -> Expr | None:
+        """When to load a run that is needed under these conditions, if that can be said for all lanes at once."""
+        if build.TRUE in conditions:
+            return build.TRUE
+        found = self.for_all_lanes(*conditions) if len(conditions) == 1 else None
+        if found and found[1]:
+            return found[0]
+        # Reading more than is needed of a tensor that nothing writes can do no harm.
+        return build.TRUE if buffer.scope is Scope.GLOBAL and not self.owner.whole.may_write(buffer.root) else None
+
+    def loads(self, body: Body, condition: Expr) -> Iterator[tuple[Load, Expr]]:
+        for stmt in body:
+            for operand in visit.operands(stmt):
+                yield from _conditional_loads(operand, condition, set())
+            if isinstance(stmt, If):
+                yield from self.loads(stmt.then, build.all_of([condition, stmt.condition]))
+                yield from self.loads(stmt.otherwise, build.all_of([condition, build.negate(stmt.condition)]))
+
+
+def _dense_sets(steps: dict[Load, set[int]]) -> list[list[Load]]:
+    """Sets of loads that between them leave no gaps: `x[2 * i]` goes with `x[2 * i + 1]`."""
+
+    def is_dense(values: set[int]) -> bool:
+        return max(values) - min(values) + 1 == len(values)
+
+    alone = [[load] for load, values in steps.items() if is_dense(values)]
+    sparse = [load for load, values in steps.items() if not is_dense(values)]
+    return alone + ([sparse] if sparse and is_dense(set().union(*(steps[load] for load in sparse))) else [])
