@@ -1,0 +1,1 @@
+"""Printing a lowered kernel as LLVM IR. `kernels.generate` is the way in."""

@@ -1,0 +1,247 @@
+"""Expressions and memory accesses within one function.
+
+Within `Lanes`, whatever does not depend on the lane stays a scalar. An offset is split into such a part and the rest,
+which decides the access: nothing makes it a scalar's, the lane itself a vector's, a fixed pattern a vector's followed
+by a shuffle, and anything else a gather or scatter.
+
+Expressions never branch. Both sides of a `select` are evaluated, and the conditions only mask the loads under them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilecore.errors import InternalError
+from tilecore.ir import Address, Atomic, Buffer, Const, DType, Expr, Load, Op, Scope, Var, build
+from tilecore.ir.dtypes import INT64
+from tilecore.ir.linear import Linear
+from tilecore_cpu.codegen.arithmetic import Arithmetic
+from tilecore_cpu.codegen.assembly import Function, Value, constant, register_type, size_of
+from tilecore_cpu.machine import Machine
+from tilecore_cpu.passes.offsets import wide_strides
+
+#: The bytes of the widest vector. So many on either side of a tile may be read, by lanes that are off.
+MARGIN = 512
+
+_ORDERS = {"relaxed": "monotonic"}
+_ATOMIC_OPCODES = {"add": "add", "exchange": "xchg", "bit_and": "and", "bit_or": "or", "bit_xor": "xor"}
+
+#: The conditions, each with the value that it must have, under which an expression is needed.
+Need = tuple[tuple[Value, bool], ...]
+
+
+class _Place(NamedTuple):
+    base: Value
+    element: str
+    start: Value  # the part of the offset that all lanes share
+    spread: Expr | None  # the rest
+
+
+def memory_type(dtype: DType) -> str:
+    return "i8" if dtype.kind == "bool" else register_type(dtype)
+
+
+class Frame:
+    """What is in scope while a function is written. At least one lane of `active` is always on."""
+
+    def __init__(self, function: Function, machine: Machine) -> None:
+        self.function, self.machine = function, machine
+        self.arithmetic = Arithmetic(function, machine)
+        self.vars: dict[Var, Value] = {}
+        self.pointers: dict[Buffer, Value] = {}  # by root
+        self.on_stack: set[Buffer] = set()  # roots whose every access is known to lie within them
+        self.lane: Var | None = None
+        self.lanes = 0
+        self.active: Value | None = None  # None: all lanes
+        self._known: dict[Expr, tuple[Need, Value]] = {}
+
+    def forget(self) -> None:
+        """Values of expressions last for one statement. LLVM finds what more can be shared."""
+        self._known = {}
+
+    def value(self, expr: Expr, need: Need = ()) -> Value:
+        if isinstance(expr, Var):
+            return self.vars[expr]
+        if isinstance(expr, Const):
+            return self.arithmetic.constant(expr)
+        known = self._known.get(expr)
+        if known is None or known[0] != need[: len(known[0])]:
+            known = self._known[expr] = () if expr.pure else need, self._evaluate(expr, need)
+        return known[1]
+
+    def _evaluate(self, expr: Expr, need: Need) -> Value:
+        match expr:
+            case Load(buffer, (offset,)):
+                return self._from_memory(self._load(buffer, offset, need), buffer.dtype)
+            case Address(buffer, (offset,)):
+                return self.function.convert("ptrtoint", self._pointer(self._place(buffer, offset, need), need), "i64")
+            case Op("select" | "and" | "or" as name, (condition, *sides)):
+                chooser = self.value(condition, need)
+                wants = zip(sides, (name != "or", False), strict=False)
+                args = [self.value(side, (*need, (chooser, wanted))) for side, wanted in wants]
+                return self.arithmetic.apply(expr, [chooser, *args])
+            case Op(_, operands):
+                return self.arithmetic.apply(expr, [self.value(operand, need) for operand in operands])
+        raise InternalError(f"{expr} was not lowered for the CPU")
+
+    def masked(self, condition: Value, wanted: bool = True) -> Value:
+        """The lanes that are on and where a condition is as wanted."""
+        mask = self._mask(((condition, wanted),))
+        assert mask is not None
+        return mask
+
+    def _mask(self, need: Need) -> Value | None:
+        parts = [value if wanted else self.function.binary("xor", value, -1) for value, wanted in need]
+        parts += [self.active] if self.active else []
+        return functools.reduce(functools.partial(self.function.binary, "and"), parts) if parts else None
+
+    def _from_memory(self, value: Value, dtype: DType) -> Value:
+        return self.function.binary("icmp ne", value, 0) if dtype.kind == "bool" else value
+
+    def _to_memory(self, value: Value) -> Value:
+        return self.function.convert("zext", value, "i8") if value.element == "i1" else value
+
+    def _varies(self, expr: Expr, need: Need) -> bool:
+        return any(self.vars[var].lanes for var in expr.free) if expr.pure else bool(self.value(expr, need).lanes)
+
+    def _place(self, buffer: Buffer, offset: Expr, need: Need = ()) -> _Place:
+        spread, shared = Linear.of(offset).split(lambda term, _: self._varies(term, need))
+        start = self.value(build.widen(shared.expr()), need)
+        rest = spread.expr() if spread.terms else None
+        if self.lane is not None and rest is build.cast(self.lane, INT64):
+            rest = self.lane
+        return _Place(self.pointers[buffer.root], memory_type(buffer.dtype), start, rest)
+
+    def _first(self, place: _Place) -> Value:
+        return self.function.offset(place.base, place.element, place.start)
+
+    def _pointer(self, place: _Place, need: Need = ()) -> Value:
+        """The address in each lane."""
+        first = self._first(place)
+        return self.function.offset(first, place.element, self.value(place.spread, need)) if place.spread else first
+
+    def _is_consecutive(self, place: _Place) -> bool:
+        return place.spread is not None and place.spread is self.lane and not place.base.lanes
+
+    def _pattern(self, place: _Place) -> list[int] | None:
+        """Each lane's offset, if those are fixed and close enough together to read all that lies between them."""
+        if place.spread is None or not place.spread.pure or place.spread.free != {self.lane} or place.base.lanes:
+            return None
+        import numpy as np
+
+        from tilecore.ir import semantics
+
+        offsets = semantics.evaluate(place.spread, dict.fromkeys(place.spread.free, np.arange(self.lanes)))
+        return list(map(int, offsets)) if int(offsets.max()) - int(offsets.min()) < 4 * self.lanes else None
+
+    def _load(self, buffer: Buffer, offset: Expr, need: Need) -> Value:
+        fn, place = self.function, self._place(buffer, offset, need)
+        consecutive, element = self._is_consecutive(place), place.element
+        if buffer.root in self.on_stack:
+            return fn.load(self._first(place), element, self.lanes * consecutive)
+        if consecutive and buffer.scope is not Scope.GLOBAL:
+            if need:  # perhaps no lane needs it, and the offset is wild
+                start = fn.intrinsic("smax", place.start, constant(-self.lanes))
+                place = place._replace(start=fn.intrinsic("smin", start, constant(buffer.root.nbytes // size_of(element))))
+            return fn.load(self._first(place), element, self.lanes)
+        if place.spread is None and not place.base.lanes:
+            return fn.load(self._harmless(self._first(place), self._mask(need) if need else None), element)
+        mask = self._mask(need)
+        if consecutive and (mask is None or not mask.lanes):
+            return fn.load(self._harmless(self._first(place), mask), element, self.lanes)
+        if consecutive:
+            return fn.load(self._first(place), element, self.lanes, mask)
+        if mask is None and (pattern := self._pattern(place)):
+            low = min(pattern)
+            run = fn.load(fn.offset(self._first(place), element, low), element, max(pattern) - low + 1)
+            return fn.shuffle(run, [at - low for at in pattern])
+        return fn.load(self._pointer(place, need), element, self.lanes, mask)
+
+    def _harmless(self, pointer: Value, mask: Value | None) -> Value:
+        """The pointer if any lane needs it, and otherwise one to zeros."""
+        if mask is None:
+            return pointer
+        zeros = self.function.module.data(f"[{MARGIN} x i8] zeroinitializer")
+        return self.function.select(self.function.any(mask), pointer, zeros)
+
+    def store(self, buffer: Buffer, offset: Expr, value: Value) -> None:
+        fn, place, value = self.function, self._place(buffer, offset), self._to_memory(value)
+        if self._is_consecutive(place):
+            first, value = self._first(place), fn.splat(value, self.lanes)
+            if self.active and buffer.root in self.on_stack:  # LLVM keeps it in a register only if no store is masked
+                fn.store(first, fn.select(self.active, value, fn.load(first, place.element, self.lanes)))
+            else:
+                fn.store(first, value, self.active)
+        elif (pointer := self._pointer(place)).lanes:
+            fn.store(pointer, fn.splat(value, self.lanes), self.active)
+        else:
+            fn.store(pointer, fn.extract(value, self._last_lane()) if value.lanes else value)
+
+    def _last_lane(self) -> Value:
+        fn = self.function
+        if self.active is None:
+            return constant(self.lanes - 1)
+        bits = fn.resize(fn.emit(f"bitcast {self.active} to i{self.lanes}", f"i{self.lanes}"), "i64", signed=False)
+        return fn.binary("sub", constant(63), fn.call("llvm.ctlz", [bits, "i1 true"], "i64"))
+
+    def atomic(self, stmt: Atomic) -> Value | None:
+        """Make the update of each lane that is on, and return the old values if they are wanted."""
+        fn, dtype, [offset] = self.function, stmt.buffer.dtype, stmt.indices
+        place, value = self._place(stmt.buffer, offset), self.value(stmt.value)
+        if self._is_consecutive(place) and stmt.buffer.scope is not Scope.GLOBAL:
+            old = self.value(Load(stmt.buffer, stmt.indices))
+            self.store(stmt.buffer, offset, self.arithmetic.combine(stmt.op, dtype, old, value))
+            return old
+        pointer = self._pointer(place)
+        if not self.lanes:
+            return self._update(stmt, pointer, value)
+        if not pointer.lanes and stmt.result is None and stmt.op != "exchange":
+            self._update(stmt, pointer, self._across_lanes(stmt.op, dtype, value))
+            return None
+        olds = fn.slot(place.element, self.lanes) if stmt.result else None
+        with fn.each_lane(self.active, self.lanes) as lane:
+            old = self._update(stmt, fn.extract(pointer, lane), fn.extract(value, lane))
+            if olds:
+                fn.store(fn.offset(olds, place.element, lane), self._to_memory(old))
+        return olds and self._from_memory(fn.load(olds, place.element, self.lanes), dtype)
+
+    def _across_lanes(self, op: str, dtype: DType, value: Value) -> Value:
+        fn, total = self.function, self.function.splat(value, self.lanes)
+        if self.active:
+            total = fn.select(self.active, total, self.value(build.identity(op, dtype)))
+        while half := total.lanes // 2:
+            parts = fn.shuffle(total, range(half)), fn.shuffle(total, range(half, 2 * half))
+            total = self.arithmetic.combine(op, dtype, *parts)
+        return fn.extract(total, constant(0))
+
+    def _update(self, stmt: Atomic, pointer: Value, value: Value) -> Value:
+        """One update. Only a tensor can be reached by another processor."""
+        fn, dtype, order = self.function, stmt.buffer.dtype, _ORDERS.get(stmt.order, stmt.order)
+        element = memory_type(dtype)
+
+        def updated(old: Value) -> Value:
+            return self._to_memory(self.arithmetic.combine(stmt.op, dtype, self._from_memory(old, dtype), value))
+
+        if stmt.buffer.scope is not Scope.GLOBAL:
+            old = fn.load(pointer, element)
+            fn.store(pointer, updated(old))
+        elif dtype.is_integer and stmt.op in _ATOMIC_OPCODES:
+            old = fn.emit(f"atomicrmw {_ATOMIC_OPCODES[stmt.op]} {pointer}, {value} {order}", element)
+        else:
+            word = f"i{8 * dtype.bytes}"
+            with fn.loop(fn.emit(f"load atomic {word}, {pointer} monotonic, align {dtype.bytes}", word)) as loop:
+                [expected] = loop.state
+                old = fn.convert("bitcast", expected, element)
+                new = fn.convert("bitcast", updated(old), word)
+                pair = fn.emit(f"cmpxchg {pointer}, {expected}, {new} {order} monotonic", f"{{{word}, i1}}")
+                loop.state[0] = fn.emit(f"extractvalue {pair}, 0", word)
+                loop.require(fn.binary("icmp ne", loop.state[0], expected))
+        return self._from_memory(old, dtype)
+
+    def corner(self, buffer: Buffer, starts: Sequence[Expr]) -> Value:
+        """The address of an element of a buffer that still has its axes."""
+        steps = zip(starts, wide_strides(buffer), strict=True)
+        offset = build.total(build.mul(build.widen(start), stride) for start, stride in steps)
+        return self.function.offset(self.pointers[buffer.root], memory_type(buffer.dtype), self.value(offset))

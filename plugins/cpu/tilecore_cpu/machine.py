@@ -1,0 +1,87 @@
+"""The processors that code is generated for."""
+
+from __future__ import annotations
+
+import functools
+
+import attrs
+
+from tilecore.errors import TileError
+
+_AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "popcnt", "sse3", "sse4.1", "sse4.2", "ssse3")
+_AVX512 = (*_AVX2, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+
+#: Each named architecture's family and features.
+ARCHITECTURES = {
+    "sse2": ("x86_64", ()),
+    "avx2": ("x86_64", _AVX2),
+    "avx512": ("x86_64", _AVX512),
+    "neon": ("aarch64", ("neon",)),
+}
+
+# Code for the host uses no feature but these, so that an exported kernel asks no more of a processor than it needs.
+_USEFUL = (*_AVX512, "avx512vbmi", "avx512vnni", "avx512vpopcntdq", "avxvnni", "neon", "lse")
+
+
+@attrs.frozen
+class Machine:
+    triple: str
+    features: tuple[str, ...]
+    tuning: str = "generic"  # the processor that instructions are scheduled for
+
+    @property
+    def family(self) -> str:
+        return self.triple.partition("-")[0].replace("arm64", "aarch64")
+
+    @property
+    def has_avx512(self) -> bool:
+        return set(_AVX512) <= set(self.features)
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has_avx512 else 32 if "avx2" in self.features else 16
+
+    @property
+    def lanes(self) -> int:
+        """The 32-bit elements in a vector register."""
+        return self.vector_bytes // 4
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.has_avx512 or self.family == "aarch64" else 16
+
+    @property
+    def converts_float16(self) -> bool:
+        return "f16c" in self.features or self.family == "aarch64"
+
+    @property
+    def flags(self) -> str:
+        return ",".join(f"+{feature}" for feature in self.features)
+
+
+def resolve_arch(arch: str) -> str:
+    if arch not in ("", "native", *ARCHITECTURES):
+        known = ", ".join(f"cpu:{name}" for name in ARCHITECTURES)
+        raise TileError(f"there is no CPU architecture {arch!r}: use cpu for this machine, or one of {known}")
+    return "" if arch == "native" else arch
+
+
+@functools.cache
+def host() -> Machine:
+    import llvmlite.binding as llvm
+
+    try:
+        present = llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot tell on this system, so only the family's baseline is safe
+        present = {}
+    features = tuple(sorted(feature for feature in _USEFUL if present.get(feature)))
+    return Machine(llvm.get_process_triple(), features, llvm.get_host_cpu_name())
+
+
+def machine_of(arch: str) -> Machine:
+    """The machine of a resolved architecture. One of another family runs the host's operating system."""
+    if not arch:
+        return host()
+    family, features = ARCHITECTURES[arch]
+    triple = host().triple if family == host().family else f"{family}-{host().triple.partition('-')[2]}"
+    return Machine(triple, tuple(sorted(features)))

@@ -1,0 +1,51 @@
+"""The statements that this backend adds to the IR."""
+
+from __future__ import annotations
+
+import attrs
+
+from tilecore.ir import Body, Buffer, Effect, Expr, Inert, Level, Region, Stmt, Var, binding, build, reads, writes
+
+
+@attrs.frozen
+class Lanes(Inert):
+    """Run the body in lockstep for each value of `lane` below `count`, a power of two: one vector's work."""
+
+    levels = Level.MACHINE
+
+    lane: Var = binding()
+    count: int = attrs.field()
+    body: Body = attrs.field()
+
+
+@attrs.frozen
+class Transpose(Stmt):
+    """Transpose a square on-chip buffer in place. Its side is a power of two."""
+
+    buffer: Buffer
+
+    def effects(self) -> tuple[Effect, ...]:
+        return reads(build.whole(self.buffer)) + writes(build.whole(self.buffer))
+
+
+@attrs.frozen
+class Multiply(Stmt):
+    """`c += a @ b`, or `c = a @ b` where `clear` holds, with all three of one type.
+
+    `b` is packed in panels of columns: its element (k, n) lies at `[n // width, k, n % width]`. The rows of `c` are
+    contiguous. With `pairs`, each element of `a` and `b` is two int16 values, neighbours along k. `ahead` are tiles
+    of tensors that will be read next, to fetch into the cache meanwhile; they may lie outside their tensors.
+    """
+
+    collective = True
+
+    a: Region
+    transpose_a: bool
+    b: Buffer
+    c: Region
+    clear: Expr
+    pairs: bool = False
+    ahead: tuple[Region, ...] = ()
+
+    def effects(self) -> tuple[Effect, ...]:
+        return reads(self.a, build.whole(self.b), self.c) + writes(self.c)
