@@ -82,6 +82,10 @@ class CompiledKernel(functools.partial[Any]):
                 self._point_at(self._entry)
         return self._entry(*args)
 
+    def __get__(self, instance: object, owner: type | None = None) -> Self:
+        """A kernel in a class's body stays a kernel, where Python 3.14 would make a partial into a method."""
+        return self
+
     @property
     def func(self) -> Callable[..., Any]:
         """What `torch.compile` traces in place of a partial. An ordinary call never comes this way."""

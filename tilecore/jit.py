@@ -6,6 +6,7 @@ import functools
 import inspect
 import operator
 import os
+import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
@@ -119,6 +120,13 @@ class JitFunction:
         return self._remembered(key, lambda: compile_with(self.get_tir(*args, **named), self.options))  # type: ignore[no-any-return]
 
     def __call__(self, *args: Any, **named: Any) -> Any:
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            from tilecore.torch_ops import call_jit
+
+            return call_jit(self, args, named)
+        return self._call(args, named)
+
+    def _call(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
         return self.compile(*args, **named)
 
     def get_kernel_source(self, *args: Any, **named: Any) -> str:
@@ -142,25 +150,25 @@ class EagerJitFunction(JitFunction):
         super().__init__(function, options)
         if options.out_idx:
             raise TileError(f"`{function.__name__}` is eager, so it takes no out_idx: make outputs with T.empty")
-        self._eager, self.run_time = eager, eager.run_time
-        self._names = list(self.signature.parameters)
-        self._settings = _picker([k for k, name in enumerate(self._names) if name not in eager.run_time])
+        self._eager, self.run_time, self.unshaped = eager, eager.run_time, eager.unshaped
+        self.names = list(self.signature.parameters)
+        self._settings = _picker([k for k, name in enumerate(self.names) if name not in eager.run_time])
 
-    def _split(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def split(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The arguments that were given, and the keywords that name no parameter and so may name sizes."""
-        given = self.signature.bind_partial(*args, **{k: v for k, v in named.items() if k in self._names})
+        given = self.signature.bind_partial(*args, **{k: v for k, v in named.items() if k in self.names})
         given.apply_defaults()
-        return given.arguments, {k: v for k, v in named.items() if k not in self._names}
+        return given.arguments, {k: v for k, v in named.items() if k not in self.names}
 
     def _key(self, arguments: Mapping[str, Any]) -> tuple[Any, ...]:
-        shaped = [(tuple(a.shape), a.dtype) for n in self._eager.unshaped if hasattr(a := arguments.get(n), "shape")]
-        return *(_exact(arguments.get(name, _MISSING)) for name in self._names if name not in self.run_time), *shaped
+        shaped = [(tuple(a.shape), a.dtype) for n in self.unshaped if hasattr(a := arguments.get(n), "shape")]
+        return *(_exact(arguments.get(name, _MISSING)) for name in self.names if name not in self.run_time), *shaped
 
-    def _places(self, arguments: Mapping[str, Any]) -> dict[str, list[Place]]:
+    def places(self, arguments: Mapping[str, Any]) -> dict[str, list[Place]]:
         return self._remembered(("places", self._key(arguments)), lambda: self._eager.places(arguments))  # type: ignore[no-any-return]
 
     def _sizes(self, arguments: Mapping[str, Any], named: Mapping[str, Any]) -> dict[str, int]:
-        places = self._places(arguments)
+        places = self.places(arguments)
         if unknown := sorted(named.keys() - places.keys()):
             raise TileError(f"`{self._bind.__qualname__}` has no parameter or T.const size called `{unknown[0]}`")
         sizes = {name: operator.index(value) for name, value in named.items()}
@@ -179,17 +187,17 @@ class EagerJitFunction(JitFunction):
         return self.options.resolved_target(int(array.__dlpack_device__()[0]) for array in arrays)
 
     def get_tir(self, *args: Any, **named: Any) -> ir.Kernel:
-        arguments, sizes = self._split(args, named)
+        arguments, sizes = self.split(args, named)
         return self._eager.trace(arguments, self._sizes(arguments, sizes))[0]
 
     def trace(self, *args: Any, **named: Any) -> tuple[ir.Kernel, CompileOptions, tuple[Any, ...] | None]:
-        arguments, sizes = self._split(args, named)
+        arguments, sizes = self.split(args, named)
         kernel, passed = self._eager.trace(arguments, self._sizes(arguments, sizes))
         given = tuple(arguments[name] for name in passed) if arguments.keys() >= set(passed) else None
         return kernel, attrs.evolve(self.options, target=self._target(arguments)), given
 
-    def _prepare(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[CompiledKernel, tuple[str, ...]]:
-        arguments, given = self._split(args, named)
+    def prepare(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[CompiledKernel, tuple[str, ...]]:
+        arguments, given = self.split(args, named)
         sizes, target = self._sizes(arguments, given), self._target(arguments)
 
         def build() -> tuple[CompiledKernel, tuple[str, ...]]:
@@ -200,9 +208,9 @@ class EagerJitFunction(JitFunction):
 
     def compile(self, *args: Any, **named: Any) -> CompiledKernel:
         """The compiled kernel. Give example tensors, or the `T.const` sizes by keyword."""
-        return self._prepare(args, named)[0]
+        return self.prepare(args, named)[0]
 
-    def __call__(self, *args: Any, **named: Any) -> Any:
+    def _call(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
         try:
             given = self._bind(*args, **named)
         except TypeError:  # perhaps sizes were passed by keyword
@@ -211,8 +219,8 @@ class EagerJitFunction(JitFunction):
         return self._remembered(key, lambda: _Dispatcher(self, given))(given)
 
     def _call_slowly(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> Any:
-        kernel, passed = self._prepare(args, named)
-        arguments = self._split(args, named)[0]
+        kernel, passed = self.prepare(args, named)
+        arguments = self.split(args, named)[0]
         if missing := [name for name in passed if name not in arguments]:
             raise TileError(f"`{self._bind.__qualname__}` needs the argument `{missing[0]}`")
         return kernel(*(arguments[name] for name in passed))
@@ -223,10 +231,10 @@ class _Dispatcher:
 
     def __init__(self, owner: EagerJitFunction, given: tuple[Any, ...]) -> None:
         self._owner = owner
-        names = owner._names
-        places = owner._places(dict(zip(names, given, strict=True)))
+        names = owner.names
+        places = owner.places(dict(zip(names, given, strict=True)))
         self._sizes = [(names.index(found[0].param), found[0]) for found in places.values() if found]
-        self._unshaped = [names.index(name) for name in owner._eager.unshaped]
+        self._unshaped = [names.index(name) for name in owner.unshaped]
         self._first = next((names.index(n) for n in owner.run_time if hasattr(given[names.index(n)], "shape")), 0)
         self._kernels: dict[Any, tuple[CompiledKernel, Callable[[tuple[Any, ...]], tuple[Any, ...]]]] = {}
 
@@ -238,9 +246,9 @@ class _Dispatcher:
             key = None
         found = self._kernels.get(key)
         if found is None:
-            bound = inspect.BoundArguments(self._owner.signature, dict(zip(self._owner._names, given, strict=True)))  # type: ignore[arg-type]
-            kernel, passed = self._owner._prepare(bound.args, bound.kwargs)
-            found = kernel, _picker([self._owner._names.index(name) for name in passed])
+            bound = inspect.BoundArguments(self._owner.signature, dict(zip(self._owner.names, given, strict=True)))  # type: ignore[arg-type]
+            kernel, passed = self._owner.prepare(bound.args, bound.kwargs)
+            found = kernel, _picker([self._owner.names.index(name) for name in passed])
             if key is not None:
                 self._kernels[key] = found
         return found[0](*found[1](given))

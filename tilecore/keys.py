@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import hashlib
@@ -10,7 +11,7 @@ import os
 import sys
 import time
 import types
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import attrs
@@ -41,7 +42,7 @@ class Key:
         """
         loaded = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] in self.packages]
         try:
-            times = [os.stat(path).st_mtime for module in loaded if (path := vars(module).get("__file__"))]
+            times = [os.stat(path).st_mtime for module in loaded if (path := getattr(module, "__file__", None))]
         except OSError:
             return False
         return not any(tilecore.IMPORTED_AT < changed <= time.time() for changed in times)
@@ -68,9 +69,8 @@ def source_digest(package: str) -> str:
     """A digest of a top-level package's files, wherever they are installed. Empty if it has none."""
     digest, files = hashlib.sha256(), [found for place in _places(package) for found in _files(place, package)]
     for name, path in files:
-        with open(path, "rb", buffering=0) as file:
-            contents = file.read()
-        digest.update(b"%s\0%d\0%s" % (os.fsencode(name), len(contents), contents))
+        with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+            digest.update(b"%s\0%s" % (os.fsencode(name), hashlib.sha256(file.read()).digest()))
     return digest.hexdigest() if files else ""
 
 
@@ -101,15 +101,14 @@ def _describe(value: Any, packages: set[str]) -> Any:
         return repr(value)
     if isinstance(value, type | types.FunctionType):
         return _definition(value, packages)
-    kinds = [_definition(kind, packages) for kind in type(value).__mro__]
-    parts: Any
+    parts: Iterable[Any]
     if isinstance(value, Node):
-        return [kinds, serialize.dumps(value)]
-    if isinstance(value, enum.Enum | str | os.PathLike):
-        return [kinds, str(value)]
-    if isinstance(value, Set):
-        return [kinds, sorted(repr(_describe(item, packages)) for item in value)]
-    if isinstance(value, tuple | list | Mapping):
+        parts = [serialize.dumps(value)]
+    elif isinstance(value, enum.Enum | str | os.PathLike):
+        parts = [repr(value)]
+    elif isinstance(value, Set):
+        parts = sorted(repr(_describe(item, packages)) for item in value)
+    elif isinstance(value, tuple | list | Mapping):
         parts = value.items() if isinstance(value, Mapping) else value
     elif attrs.has(type(value)):
         parts = attrs.astuple(value, recurse=False)
@@ -117,7 +116,7 @@ def _describe(value: Any, packages: set[str]) -> Any:
         parts = [object.__getstate__(value)]  # its dictionary and its slots
     else:
         raise _OpaqueError(f"the state of a {type(value).__name__} cannot be read")
-    return [kinds, *(_describe(part, packages) for part in parts)]
+    return [[_definition(kind, packages) for kind in type(value).__mro__], *(_describe(p, packages) for p in parts)]
 
 
 def cache_key(kernel: Kernel, ctx: PassContext, pipeline: Pipeline | None, toolchain: Toolchain) -> Key:
@@ -137,7 +136,8 @@ def cache_key(kernel: Kernel, ctx: PassContext, pipeline: Pipeline | None, toolc
             if answer is NotImplemented:
                 raise _OpaqueError(f"{plugin} gave no cache key")
             fields.append((plugin.name, sorted(answer.items())))
-        fields += [_describe(ctx.options, packages), _describe(pipeline.passes, packages) if pipeline else "default"]
+        fields.append(_describe(ctx.options, packages))
+        fields.append(_describe((pipeline.names, pipeline.passes), packages) if pipeline else "default")
     except (_OpaqueError, RecursionError) as error:
         return Key(os.urandom(32).hex(), (), str(error))
     covered = tuple(sorted(packages))

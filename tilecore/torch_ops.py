@@ -7,7 +7,7 @@ import operator
 import re
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import torch
@@ -20,6 +20,8 @@ from tilecore.ir import Buffer, Const, Expr, Op, Var, build
 from tilecore.ir.dtypes import HANDLE
 from tilecore.jit import EagerJitFunction, JitFunction
 from tilecore.targets import Backend
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _SYMBOLIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv")},
@@ -143,6 +145,12 @@ def _caller(name: str) -> Callable[..., Any]:
     return lambda *args: _call(name, *args)
 
 
+def _while_tracing(function: F) -> F:
+    """Have torch run a function as it traces, and keep the result as a constant."""
+    marked: F = torch.compiler.assume_constant_result(function)
+    return marked
+
+
 def _fixed(value: Any) -> Any:
     """A compile-time value. Torch guards on a symbolic number that is made concrete, and traces again for another."""
     if type(value) in (tuple, list):
@@ -154,18 +162,18 @@ def _stand_ins(tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
     return {name: torch.empty((), dtype=t, device=on).expand(shape) for name, (shape, t, on) in tensors.items()}
 
 
-@torch.compiler.assume_constant_result
+@_while_tracing
 def _lazy_operator(function: JitFunction, /, *args: Any, **named: Any) -> str:
     return _register(function.compile(*args, **named))
 
 
-@torch.compiler.assume_constant_result
+@_while_tracing
 def _eager_places(function: EagerJitFunction, tensors: dict[str, Any], /, **named: Any) -> tuple[Any, ...]:
     places = function._places(function._split((), named | _stand_ins(tensors))[0])
     return tuple((size, *attrs.astuple(at)) for size in places for at in places[size] if at.param in tensors)
 
 
-@torch.compiler.assume_constant_result
+@_while_tracing
 def _eager_operator(function: EagerJitFunction, tensors: dict[str, Any], /, **named: Any) -> tuple[Any, ...]:
     kernel, passed = function._prepare((), named | _stand_ins(tensors))
     defaults = function._split((), {})[0]

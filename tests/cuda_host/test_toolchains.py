@@ -63,10 +63,9 @@ def test_a_bad_flag_is_named(flag, word):
         Nvrtc().build(PLAIN, context(flag))
 
 
-def test_fast_math_changes_the_code():
-    assert len(Nvrtc().build(PLAIN, context(enable_fast_math=True)).contents) < len(
-        Nvrtc().build(PLAIN, context()).contents
-    )
+def test_only_the_flag_for_fast_math_reaches_source_that_a_program_brings():
+    exact, asked, flagged = context(), context(enable_fast_math=True), context("--use_fast_math")
+    assert Nvrtc().build(PLAIN, exact) == Nvrtc().build(PLAIN, asked) != Nvrtc().build(PLAIN, flagged)
 
 
 def test_registers_and_spills_are_reported():

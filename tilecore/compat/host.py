@@ -13,6 +13,8 @@ from typing import Any
 
 import tilecore
 from tilecore.errors import TileError
+from tilecore.ir.dtypes import DTYPES
+from tilecore.language.dtypes import element_type
 
 _forced: list[Any] = [None]
 
@@ -91,6 +93,23 @@ env = _Environment()
 
 def make_mma_swizzle_layout(shared_buf: Any, is_smooth: bool = False) -> Any:
     return tilecore.layout.make_swizzled_layout(shared_buf)
+
+
+#: For each type, how many elements `T.gemm_sp` keeps of a group of how many.
+SPARSE_GROUPS = {name: (1, 2) if dtype.bits == 32 else (2, 4) for name, dtype in DTYPES.items()}
+
+
+def get_e_factor(a_dtype: Any, meta_dtype: Any) -> int:
+    """How many elements along K one element of the metadata describes."""
+    return SPARSE_GROUPS[element_type(a_dtype)][1] * element_type(meta_dtype).bits // 4
+
+
+class _TorchNames:
+    def __getitem__(self, torch_dtype: Any) -> str:
+        return element_type(torch_dtype)
+
+
+TORCH_NAMES = _TorchNames()
 
 
 def unchanged(function: Any) -> Any:

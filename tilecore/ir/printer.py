@@ -189,6 +189,7 @@ class _Printer:
         ]
 
     def launch(self, launch: Launch) -> list[str]:
+        tables: dict[str, Mapping[Buffer, Any]]
         tables = {"layout": launch.layouts, "swizzle": launch.swizzles, "offset": launch.placement}
         indices = f"blocks ({self.values(launch.blocks)}), thread {self.name(launch.thread)}"
         if launch.resident:

@@ -55,7 +55,7 @@ class _Encoder:
         return self.classes.setdefault(cls, len(self.classes))
 
     def encode(self, value: Any) -> Any:
-        cls = type(value)
+        cls: Any = type(value)
         if cls in _PLAIN:
             return value
         if cls is tuple or cls is Digit:

@@ -32,6 +32,7 @@ from tilecore.language.memory import (
     alloc_fragment, alloc_local, alloc_reducer, alloc_shared, alloc_var, finalize_reducer, reducer_init, reducer_update,
     reshape, view,
 )
+from tilecore.language.pairs import abs2, add2, bfloat16x2, float16x2, float32x2, fma2, max2, min2, mul2, sub2
 from tilecore.language.random import rng_init, rng_rand, rng_rand_float
 from tilecore.language.signatures import Ref, StridedTensor, Tensor, alloc_global, const, dynamic, empty, make_tensor
 from tilecore.language.threads import (
@@ -41,7 +42,7 @@ from tilecore.language.threads import (
     warp_reduce_sum,
 )
 from tilecore.language.tiles import (
-    GemmWarpPolicy, cummax, cumsum, gemm, reduce, reduce_absmax, reduce_abssum, reduce_bitand, reduce_bitor,
+    GemmWarpPolicy, cummax, cumsum, gemm, gemm_sp, reduce, reduce_absmax, reduce_abssum, reduce_bitand, reduce_bitor,
     reduce_bitxor, reduce_max, reduce_min, reduce_sum,
 )
 from tilecore.language.values import cast
@@ -58,7 +59,7 @@ __all__ = [  # noqa: RUF022
     "clear", "clz", "const", "copy", "copysign", "cos", "cosh", "cummax", "cumsum", "device_assert", "double", "dp4a",
     "dtype", "dynamic", "empty", "erf", "evaluate", "exp", "exp10", "exp2", "expm1", "fabs", "fill", "finalize_reducer",
     "float", "float16", "float32", "float4_e2m1fn", "float64", "float8_e4m3", "float8_e4m3fn", "float8_e5m2",
-    "float8_e8m0fnu", "floor", "floordiv", "floormod", "fma", "fmod", "gemm", "get_block_binding", "get_block_bindings",
+    "float8_e8m0fnu", "floor", "floordiv", "floormod", "fma", "fmod", "gemm", "gemm_sp", "abs2", "add2", "bfloat16x2", "float16x2", "float32x2", "fma2", "max2", "min2", "mul2", "sub2", "get_block_binding", "get_block_bindings",
     "get_block_extent", "get_lane_idx", "get_thread_binding", "get_thread_bindings", "get_thread_extent",
     "get_warp_group_idx", "get_warp_idx", "grid", "half", "handle", "ieee_add", "ieee_fdiv", "ieee_fmaf", "ieee_frcp",
     "ieee_frsqrt", "ieee_fsqrt", "ieee_mul", "ieee_sub", "if_then_else", "im2col", "import_source",

@@ -10,7 +10,7 @@ from typing import Any
 from tilecore.errors import TileError
 from tilecore.ir import build, ops
 from tilecore.ir.dtypes import FLOAT32
-from tilecore.language import values
+from tilecore.language import pairs, values
 from tilecore.language.arrays import Array
 from tilecore.language.dtypes import element_type
 from tilecore.language.values import Value, apply, cast
@@ -142,10 +142,14 @@ def Cast(dtype: Any, value: Any) -> Value:
     return cast(value, dtype)
 
 
-def reinterpret(value: Any, dtype: Any) -> Value:
+def reinterpret(value: Any, dtype: Any) -> Any:
     """The same bits as another type of the same width. The type may also come first."""
-    if isinstance(value, str):
+    if isinstance(value, str | pairs.PairType):
         value, dtype = dtype, value
+    if isinstance(dtype, pairs.PairType):
+        return dtype.unpacked(value)
+    if isinstance(value, pairs.Pair):
+        value = value.packed()
     source, target = values.expr(value), element_type(dtype)
     if source.dtype.bits != target.bits:
         raise TileError(f"cannot reinterpret the {source.dtype.bits} bits of a {source.dtype} as a {target}")
@@ -167,7 +171,7 @@ def And(*conditions: Any) -> Value:
 
 
 def Or(*conditions: Any) -> Value:
-    return Value(functools.reduce(functools.partial(build.op, "or"), map(values.condition, conditions), build.FALSE))
+    return functools.reduce(lambda a, b: apply("or", a, values.condition(b)), conditions, Value(build.FALSE))
 
 
 def Not(condition: Any) -> Value:

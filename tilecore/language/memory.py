@@ -9,7 +9,7 @@ from tilecore import ir
 from tilecore.errors import TileError
 from tilecore.ir import build
 from tilecore.ir.linear import Linear
-from tilecore.language import copies, values
+from tilecore.language import copies, pairs, values
 from tilecore.language.arrays import Array, Element, Variable
 from tilecore.language.builder import MAX_TILE_BYTES, current, emit
 from tilecore.language.dtypes import element_type
@@ -31,6 +31,8 @@ def combiner(name: str) -> str:
 def allocate(shape: Any, dtype: Any, scope: str, init: Any = None) -> Array:
     """An on-chip buffer, which takes the name that it is first assigned to."""
     builder = current()
+    if isinstance(dtype, pairs.PairType):
+        return pairs.PairArray(allocate((*values.extents(shape), 2), dtype.lane, scope).buffer)
     if scope not in _SCOPES:
         raise TileError(f"the scope {scope!r} is not one of {', '.join(_SCOPES)}")
     dims = [values.integer(extent, "an on-chip buffer's extent") for extent in values.extents(shape)]

@@ -13,7 +13,7 @@ from tilecore import ir
 from tilecore.errors import TileError
 from tilecore.ir import build
 from tilecore.ir.dtypes import HANDLE, INT64
-from tilecore.language import values
+from tilecore.language import memory, values
 from tilecore.language.arrays import Array
 from tilecore.language.builder import current
 from tilecore.language.dtypes import element_type
@@ -34,8 +34,19 @@ class _Subscriptable(type):
         return cls(key) if is_bare_shape else cls(*key)
 
 
-class Tensor(metaclass=_Subscriptable):
-    """Annotates a contiguous row-major tensor: `T.Tensor(shape, dtype)` or `T.Tensor[shape, dtype]`."""
+class _Viewing(_Subscriptable):
+    def __call__(cls, *args: Any, data: Any = None, **named: Any) -> Any:
+        if len(args) > 2 and isinstance(args[-1], Value) and isinstance(args[-1].expr, ir.Address):
+            *args, data = args  # type: ignore[assignment]
+        annotation = super().__call__(*args, **named)
+        return annotation if data is None else annotation.at(data)
+
+
+class Tensor(metaclass=_Viewing):
+    """Annotates a contiguous row-major tensor: `T.Tensor(shape, dtype)` or `T.Tensor[shape, dtype]`.
+
+    Within a kernel, `T.Tensor(shape, dtype, other.data)` is a view of another buffer.
+    """
 
     def __init__(self, shape: Any, dtype: Any = "float32", *, strides: Any = None, scope: str | None = None) -> None:
         self._shape = _shape(shape, "a tensor's extent")
@@ -47,6 +58,12 @@ class Tensor(metaclass=_Subscriptable):
 
     def buffer(self, name: str) -> ir.Buffer:
         return ir.Buffer(name, self._shape, self._dtype, ir.Scope.GLOBAL, self._strides, loc=current().loc)
+
+    def at(self, data: Any) -> Array:
+        match values.expr(data):
+            case ir.Address(buffer, indices) if not self._strides and set(indices) <= {build.ZERO}:
+                return memory.view(Array(buffer, buffer.scope is not ir.Scope.GLOBAL), self._shape, self._dtype)
+        return make_tensor(data, self._shape, self._dtype, self._strides)
 
 
 class StridedTensor(Tensor):
@@ -128,6 +145,8 @@ def make_tensor(address: Any, shape: Any, dtype: Any = "float32", strides: Any =
     buffer = Tensor(shape, dtype, strides=strides).buffer("tensor")
     if builder.open_launch is None and isinstance(where, ir.Var) and builder.params.get(where.name) is where:
         return declare_tensor(attrs.evolve(buffer, name=where.name))
+    if isinstance(where, ir.Address) and where.buffer.scope is not ir.Scope.GLOBAL:
+        raise TileError(f"`{where.buffer.name}` is on the chip, so a tensor cannot lie in it; use T.view or a slice")
     if where.dtype.bits != 64 or where.dtype.is_float:
         raise TileError(f"T.make_tensor needs an address of type T.ptr, but got a {where.dtype}")
     held = {

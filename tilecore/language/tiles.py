@@ -88,6 +88,43 @@ def gemm(
         copies.wait("mma", wg_wait)
 
 
+def gemm_sp(
+    A_sparse: Any,
+    E: Any,
+    B: Any,
+    C: Any,
+    transpose_A: bool = False,
+    transpose_E: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = GemmWarpPolicy.Square,
+    clear_accum: Any = False,
+    k_pack: int = 1,
+    wg_wait: int = 0,
+) -> None:
+    """`T.gemm` for an A that keeps two of every four elements along K, or one of every two if they have 32 bits.
+
+    Each four bits of `E`, lowest first, give the kept elements' positions in their group. A is expanded in shared
+    memory and multiplied as a dense tile.
+    """
+    rows, kept = _matrix(A_sparse).dims[:: -1 if transpose_A else 1]
+    group, per_word = 2 if A_sparse.dtype.bits == 32 else 4, E.dtype.bits // 4
+    if not E.dtype.is_integer or _matrix(E).dims[:: -1 if transpose_E else 1] != (rows, 2 * kept // group // per_word):
+        raise TileError(f"{show(_matrix(E))} does not hold four bits for each group of {show(_matrix(A_sparse))}")
+
+    def element(i: Any, k: Any) -> Any:
+        number, place = k // group, k % group * (4 // group)
+        word = E[number // per_word, i] if transpose_E else E[i, number // per_word]
+        code, result = values.cast(word, "int64") >> number % per_word * 4, values.cast(0, A_sparse.dtype)
+        for slot in range(group // 2):
+            at = number * (group // 2) + slot
+            result = values.select(code >> 2 * slot & 3 == place, A_sparse[(at, i) if transpose_A else (i, at)], result)
+        return result
+
+    dense = memory.alloc_shared((rows, 2 * kept), A_sparse.dtype)
+    copies.elementwise(dense, element)
+    gemm(dense, B, C, False, transpose_B, policy, clear_accum, k_pack, wg_wait)
+
+
 def _axis(tile: ir.Region, dim: Any) -> int:
     """The position among a tile's axes that `dim` names."""
     axis, rank = values.integer(dim, "`dim`"), len(tile.shape)

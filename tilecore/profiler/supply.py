@@ -57,7 +57,7 @@ def _array(shape: tuple[int, ...], dtype: DType, supply: TensorSupplyType, targe
         draw = functools.partial(torch.randn if is_normal else torch.rand, device="cuda" if is_gpu(target) else "cpu")
     else:
         draw = np.random.standard_normal if is_normal else np.random.random_sample
-    values = draw(shape)
+    values: Any = draw(shape)
     if supply in (TensorSupplyType.Zero, TensorSupplyType.One):
         values = values * 0 + (supply is TensorSupplyType.One)
     elif supply is TensorSupplyType.Integer or not dtype.is_float:

@@ -13,6 +13,12 @@ from tilecore.errors import TileError
 from tilecore.plugins import suggest
 from tilecore.profiler import TensorSupplyType
 
+#: TileLang's hints on how to share out the work of a search. They cannot change its result.
+_HINTS = (
+    "benchmark_devices", "benchmark_multi_gpu", "cache_input_tensors", "enable_grouped_compile", "group_compile_size",
+    "use_pipeline",
+)  # fmt: skip
+
 
 @attrs.frozen(kw_only=True)
 class Settings:
@@ -26,7 +32,6 @@ class Settings:
 
     supply_type: TensorSupplyType = TensorSupplyType.Auto
     supply_prog: Callable[[list[Param]], Sequence[Any]] | None = None
-    cache_input_tensors: bool = True  # TileLang's; inputs are always shared where their shapes allow
 
     ref_prog: Callable[..., Any] | None = None
     manual_check_prog: Callable[[Any, Any], object] | None = None
@@ -40,6 +45,7 @@ class Settings:
 
     def updated(self, **changes: Any) -> Settings:
         known = attrs.fields_dict(Settings)
+        changes = {name: value for name, value in changes.items() if name not in _HINTS}
         for name in changes.keys() - known.keys():
             raise TileError(f"tuning has no setting {name!r}.{suggest(name, known)}")
         settings = attrs.evolve(self, **changes)

@@ -27,7 +27,8 @@ using bfloat16_t = __bf16;
 
 enum pipe_t { PIPE_S, PIPE_V, PIPE_M, PIPE_MTE1, PIPE_MTE2, PIPE_MTE3, PIPE_ALL, PIPE_FIX };
 enum event_t { EVENT_ID0, EVENT_ID1, EVENT_ID2, EVENT_ID3, EVENT_ID4, EVENT_ID5, EVENT_ID6, EVENT_ID7 };
-enum QuantMode_t { DEQF16, F322BF16, F322F16, NoQuant, QF322B8_PRE, QF322BF16_PRE, QF322F16_PRE, REQ8, SHIFTS322S16, VDEQF16, VQF322B8_PRE, VREQ8, VSHIFTS322S16 };
+enum QuantMode_t { DEQF16, F322BF16, F322F16, NoQuant, QF322B8_PRE, QF322BF16_PRE, QF322F16_PRE, REQ8, SHIFTS322S16,
+    VDEQF16, VQF322B8_PRE, VREQ8, VSHIFTS322S16 };
 enum pad_t {};
 enum { DSB_DDR, SINGLE_CACHE_LINE, ENTIRE_DATA_CACHE, ONLY_VALUE };
 namespace __cce_scalar {
@@ -39,7 +40,7 @@ void set_flag(pipe_t, pipe_t, int);
 void wait_flag(pipe_t, pipe_t, int);
 
 struct BuiltIn {
-  template <class... Arguments> int64_t operator()(Arguments...) const;
+  template <class... Arguments> int64_t operator()(Arguments...) const { return 0; }
 };
 extern BuiltIn copy_cbuf_to_gm, copy_gm_to_cbuf_multi_nd2nz_b16, copy_gm_to_cbuf_multi_nd2nz_b32s,
     copy_gm_to_cbuf_multi_nd2nz_b8, copy_gm_to_ubuf, copy_gm_to_ubuf_align_b16, copy_gm_to_ubuf_align_b32,

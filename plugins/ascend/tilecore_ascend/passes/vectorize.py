@@ -306,6 +306,8 @@ class _Statements:
                 value = build.select(build.eq(value, value), value, nothing)  # the chip's extremes keep a NaN
             operand = values.compact(build.select(self.guard, value, nothing))
             self._reduce(op, place, operand, still[-1])
+        elif is_on_chip and still == [self.frame.row] and self.frame.along(self.frame.col).tile(place.buffer, place.indices):
+            raise NeedsSingleRows
         else:
             self._serially(stmt, f"a reduction or an atomic update by {op} on {value.dtype}")
 

@@ -4,6 +4,9 @@ Each pipe of each core has a vector clock: how many of every pipe's instructions
 its next one starts. A flag carries its source's clock to its target. Two accesses to the same bytes, one a write,
 must be ordered, even on one pipe. This is our reading of the hardware, and shares nothing with the pass that
 places the flags.
+
+An access counts from its first byte to its last. Where both vector cores work, they run different blocks, and
+races between blocks are left to the interpreter, as are those between AI cores.
 """
 
 from __future__ import annotations
@@ -107,8 +110,10 @@ class _AiCore:
         name = self._tensor(start, end, line) if memory == "global" else memory
         history = self.history.setdefault((name,) if memory == "global" else (name, core), {})
         for (other, wrote), spans in history.items():
+            if not (writes or wrote) or {core, other[0]} == {1, 2}:
+                continue
             known = self.finished[lane].get(other, 0)
-            for (low, high), (time, earlier) in reversed(spans.items()) if writes or wrote else ():
+            for (low, high), (time, earlier) in reversed(spans.items()):
                 if time <= known:
                     break
                 if low < end and start < high and (other, time) != (lane, self.issued[lane]):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from tilecore.context import FAST_MATH, Option, PassContext
+from tilecore.context import Option, PassContext
 from tilecore.errors import TileError
 
 REGISTER_USAGE_LEVEL = Option(
@@ -75,10 +75,8 @@ def _setting(flag: str) -> str:
 
 
 def device_flags(ctx: PassContext) -> tuple[str, ...]:
-    """The options for either compiler, but for the architecture."""
+    """The options for either compiler, but for the architecture. Fast math has none: the generator prints it."""
     flags = ["--std=c++17", "--generate-line-info", "--ptxas-options=-v"]
-    if ctx[FAST_MATH]:
-        flags.append("--use_fast_math")
     if (level := ctx[REGISTER_USAGE_LEVEL]) != REGISTER_USAGE_LEVEL.default:
         flags.append(f"--ptxas-options=--register-usage-level={level}")
     flags += [flag for flag in normalize(ctx.flags) if not _IRRELEVANT.fullmatch(flag)]

@@ -39,7 +39,9 @@ class _Refused(Exception):
 
 
 def build(source: Source, ctx: PassContext, compile: Compile) -> Binary:
-    kernel = Unit("kernel.cu", source.text)
+    from tilecore_cuda.codegen import pin_lines  # which a warm start never loads
+
+    kernel = Unit("kernel.cu", pin_lines(source.text))
     if not ctx.libraries:
         return binary_of(compile(kernel, Form.CUBIN), source, ctx.target.arch)
     inputs = [_from_source(_KERNEL, kernel, compile), *(_read(library, ctx, compile) for library in ctx.libraries)]
