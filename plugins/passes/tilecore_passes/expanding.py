@@ -86,9 +86,8 @@ def _expanded(kernel: Kernel, launch: Launch, ctx: PassContext) -> Launch:
                 line = _scratch(dst, dst.buffer.dtype, Scope.SHARED, "scan")
                 scan = scan_in_place(op, line.buffer, axis, reverse, launch.thread, site.team)
                 return (Alloc(line.buffer), Copy(src, line), *scan, Copy(line, dst))
-            case Copy(src, dst) if _may_overlap(src, dst, site):
-                held = _holder(stmt, site)
-                return again((Copy(src, held), attrs.evolve(stmt, src=attrs.evolve(held, shape=src.shape))), site)
+            case Copy() if steps := apart(stmt, site):
+                return again(steps, site)
             case Copy(_, dst) | Fill(dst) if not dst.is_static:
                 return _with_constant_extents(tile_ops.expand(stmt), site)
             case Copy(_, dst) | Fill(dst) if not math.prod(dst.dims):
@@ -121,6 +120,14 @@ def _reduction(stmt: Reduce) -> Body:
         Parallel(position, stmt.src.shape, (update,)),
         Parallel(kept, stmt.dst.shape, (tile_ops.store(stmt.dst, kept, result),)),
     )
+
+
+def apart(copy: Copy, site: Site) -> Body:
+    """A copy that may overlap itself, as two that do not. It is empty for any other copy."""
+    if not _may_overlap(copy.src, copy.dst, site):
+        return ()
+    held = _holder(copy, site)
+    return Copy(copy.src, held), attrs.evolve(copy, src=attrs.evolve(held, shape=copy.src.shape))
 
 
 def _may_overlap(src: Region, dst: Region, site: Site) -> bool:
