@@ -109,15 +109,15 @@ def _translate(configs: Mapping[str, Any]) -> FrozenMap[str, Any]:
 
 
 def _libraries(paths: Iterable[str]) -> tuple[Library, ...]:
-    """Of paths with the same contents, only the first is kept."""
-    found: dict[bytes, Library] = {}
+    """Of paths that lead to one file, only the first is kept."""
+    found: dict[str, Library] = {}
     for path in paths:
         try:
             with open(path, "rb") as file:
                 contents = file.read()
         except OSError as error:
             raise TileError(f"cannot read {path}, which link_libraries names: {error.strerror}") from None
-        found.setdefault(contents, Library(path, contents))
+        found.setdefault(os.path.realpath(path), Library(path, contents))
     return tuple(found.values())
 
 

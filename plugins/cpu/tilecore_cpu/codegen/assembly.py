@@ -200,7 +200,9 @@ class Function:
             name, place, mask = self._masked(kind, pointer, value.element, value.lanes, mask)
             self.call(name, [value, place, mask])
 
-    def _masked(self, kind: str, pointer: Value, element: str, lanes: int, mask: Value | None) -> tuple[str, str, Value]:
+    def _masked(
+        self, kind: str, pointer: Value, element: str, lanes: int, mask: Value | None
+    ) -> tuple[str, str, Value]:
         place = f"{pointer.type} align {size_of(element)} {pointer.name}"
         return f"llvm.masked.{kind}", place, self.splat(mask or constant(1, "i1"), lanes)
 

@@ -144,7 +144,9 @@ class Frame:
         if consecutive and buffer.scope is not Scope.GLOBAL:
             if need:  # perhaps no lane needs it, and the offset is wild
                 start = fn.intrinsic("smax", place.start, constant(-self.lanes))
-                place = place._replace(start=fn.intrinsic("smin", start, constant(buffer.root.nbytes // size_of(element))))
+                place = place._replace(
+                    start=fn.intrinsic("smin", start, constant(buffer.root.nbytes // size_of(element)))
+                )
             return fn.load(self._first(place), element, self.lanes)
         if place.spread is None and not place.base.lanes:
             return fn.load(self._harmless(self._first(place), self._mask(need) if need else None), element)

@@ -104,7 +104,7 @@ def _log_parts(x: Term) -> tuple[Term, Term]:
 
 def _log_of(x: Term, finite: Term) -> Term:
     """A logarithm, given its value where `x` is positive and finite."""
-    return where(x > 0, where(x < math.inf, finite, x), where(x.equals(0), -math.inf, math.nan))
+    return where(x.equals(0), -math.inf, where(x > 0, where(x < math.inf, finite, x), math.nan))
 
 
 def _natural_log(x: Term, correction: Term | float = 0.0) -> Term:

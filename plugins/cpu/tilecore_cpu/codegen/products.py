@@ -97,7 +97,9 @@ class _Product:
         for count, rows in self._row_groups(self.stmt.c.dims[0]):
             with fn.counting(count) as group:
                 row = fn.binary("add nsw", fn.binary("mul nsw", group, rows), done)
-                self._block(self._at(Value("%a", "ptr"), row, self.row_step), b, self._at(c, row, self.pitch), rows, columns)
+                self._block(
+                    self._at(Value("%a", "ptr"), row, self.row_step), b, self._at(c, row, self.pitch), rows, columns
+                )
             done += count * rows
 
     def _block(self, a: Value, b: Value, c: Value, rows: int, columns: int) -> None:
@@ -124,7 +126,9 @@ class _Product:
             sums = self._step(a, b, step, sums, starts)
         for (place, mask), total in zip(places, sums, strict=True):
             if self.stmt.clear is not build.TRUE:
-                grown = fn.binary("add" if self.element[0] == "i" else "fadd", fn.load(place, self.element, lanes), total)
+                grown = fn.binary(
+                    "add" if self.element[0] == "i" else "fadd", fn.load(place, self.element, lanes), total
+                )
                 total = grown if self.stmt.clear is build.FALSE else fn.select(Value("%clear", "i1"), total, grown)
             fn.store(place, total, mask)
 

@@ -70,7 +70,9 @@ def _lowered(kernel: Kernel, launch: Launch) -> Launch:
     def as_loop(stmt: Stmt) -> Stmt | None:
         if isinstance(stmt, _Each):
             thread = Var(launch.thread.name, launch.thread.dtype)
-            return ir.Parallel((thread,), (build.const(launch.threads),), visit.substitute(stmt.body, {launch.thread: thread}))
+            return ir.Parallel(
+                (thread,), (build.const(launch.threads),), visit.substitute(stmt.body, {launch.thread: thread})
+            )
         return None
 
     body = prune(visit.rewrite(body, as_loop))
@@ -205,7 +207,11 @@ class _Lowering:
                 trip = ir.If(going, (*body, assign(going, condition)))
                 return *start, *poll, ir.While(anyone, (trip, *poll[1:]))
             case Multiply():
-                agreed = {expr: variable("operand", expr.dtype, expr, Scope.SHARED) for expr in visit.operands(stmt) if self.varies(expr)}
+                agreed = {
+                    expr: variable("operand", expr.dtype, expr, Scope.SHARED)
+                    for expr in visit.operands(stmt)
+                    if self.varies(expr)
+                }
                 once = visit.map_operands(stmt, lambda expr: agreed[expr][0] if expr in agreed else expr)
                 return *(step for _, declaration in agreed.values() for step in declaration), once
         held = {expr: self._held(expr) for expr in visit.operands(stmt)}
@@ -274,7 +280,9 @@ def _with_arrays(body: Body, launch: Launch, varying: set[Buffer]) -> Body:
     bound = bound_within(loops)
     arrays = {var: _array(var, launch.threads) for loop in loops for var in visit.free_vars(loop) & bound}
     made = {stmt.buffer: stmt for stmt in visit.find(loops, ir.MakeTensor)}
-    arrays.update({var: _array(var, launch.threads) for s in made.values() for var in s.address.free & bound - {*arrays}})
+    arrays.update(
+        {var: _array(var, launch.threads) for s in made.values() for var in s.address.free & bound - {*arrays}}
+    )
     users = collections.Counter(root for loop in loops for root in dict.fromkeys(b.root for b in visit.buffers(loop)))
     confined = {root for loop in loops for root in private_locals(loop.body) if users[root] == 1 and root in varying}
 

@@ -126,7 +126,11 @@ class _Row:
             starts.append(Store(total, (first,), build.identity(op, total.dtype)))
             ends.append(Atomic(op, buffer, indices, Load(total, (last,))))
         before = self._lanes(first, self.count, tuple(starts), self.facts)
-        return *before, For(self.chunk, self.chunks, self._chunk()), *self._lanes(last, self.count, tuple(ends), self.facts)
+        return (
+            *before,
+            For(self.chunk, self.chunks, self._chunk()),
+            *self._lanes(last, self.count, tuple(ends), self.facts),
+        )
 
     def _chunk(self) -> Body:
         lane = Var("lane", INT32)
