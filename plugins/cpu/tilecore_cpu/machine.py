@@ -8,6 +8,8 @@ import attrs
 
 from tilecore.errors import TileError
 
+CACHE_LINE = 64  # bytes
+
 _AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "popcnt", "sse3", "sse4.1", "sse4.2", "ssse3")
 _AVX512 = (*_AVX2, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 

@@ -4,7 +4,22 @@ from __future__ import annotations
 
 import attrs
 
-from tilecore.ir import Body, Buffer, Effect, Expr, Inert, Level, Region, Stmt, Var, binding, build, reads, writes
+from tilecore.ir import (
+    Address,
+    Body,
+    Buffer,
+    Effect,
+    Expr,
+    Inert,
+    Level,
+    Region,
+    Stmt,
+    Var,
+    binding,
+    build,
+    reads,
+    writes,
+)
 
 
 @attrs.frozen
@@ -16,6 +31,13 @@ class Lanes(Inert):
     lane: Var = binding()
     count: int = attrs.field()
     body: Body = attrs.field()
+
+
+@attrs.frozen
+class Prefetch(Inert):
+    """Begin to bring an element of a tensor into the cache. It may lie outside the tensor."""
+
+    address: Address
 
 
 @attrs.frozen

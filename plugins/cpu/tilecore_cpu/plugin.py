@@ -14,7 +14,15 @@ TILECORE_API = 1
 _KIND = "cpu"
 _DLPACK_CPU = 1
 _SHARED_PASSES = ("lower-var-init", "simplify", "find-roles", "privatize-fragments", "assign-threads")
-_OWN_PASSES = ("cpu-prepare", "cpu-lower-tiles", "cpu-lower-threads", "cpu-fuse-loops", "cpu-guard", "cpu-vectorize")
+_OWN_PASSES = (
+    "cpu-prepare",
+    "cpu-lower-tiles",
+    "cpu-lower-threads",
+    "cpu-fuse-loops",
+    "cpu-guard",
+    "cpu-prefetch",
+    "cpu-vectorize",
+)
 
 
 @hookimpl
@@ -27,10 +35,10 @@ def tilecore_targets() -> Iterable[TargetKind]:
 def tilecore_passes(target: Target) -> Iterable[Pass]:
     if target.kind != _KIND:
         return []
-    from tilecore_cpu.passes import fusion, guards, prepare, threads, tiles, vectorize
+    from tilecore_cpu.passes import fusion, guards, prefetching, prepare, threads, tiles, vectorize
 
     lowering: list[Pass] = [prepare.Prepare(), tiles.LowerTiles(), threads.LowerThreads()]
-    return [*lowering, fusion.FuseLoops(), guards.Guard(), vectorize.Vectorize()]
+    return [*lowering, fusion.FuseLoops(), guards.Guard(), prefetching.PrefetchRows(), vectorize.Vectorize()]
 
 
 @hookimpl

@@ -200,6 +200,10 @@ class Function:
             name, place, mask = self._masked(kind, pointer, value.element, value.lanes, mask)
             self.call(name, [value, place, mask])
 
+    def prefetch(self, pointer: Value, level: int) -> None:
+        """Ask for a line to be brought into the first or the second level of the cache."""
+        self.call("llvm.prefetch", [pointer, "i32 0", f"i32 {4 - level}", "i32 1"])
+
     def _masked(
         self, kind: str, pointer: Value, element: str, lanes: int, mask: Value | None
     ) -> tuple[str, str, Value]:

@@ -19,7 +19,7 @@ from tilecore.ir.dtypes import INT64
 from tilecore.ir.linear import Linear
 from tilecore_cpu.codegen.arithmetic import Arithmetic
 from tilecore_cpu.codegen.assembly import Function, Value, constant, register_type, size_of
-from tilecore_cpu.machine import Machine
+from tilecore_cpu.machine import CACHE_LINE, Machine
 from tilecore_cpu.passes.offsets import wide_strides
 
 #: The bytes of the widest vector. So many on either side of a tile may be read, by lanes that are off.
@@ -180,6 +180,12 @@ class Frame:
             fn.store(pointer, fn.splat(value, self.lanes), self.active)
         else:
             fn.store(pointer, fn.extract(value, self._last_lane()) if value.lanes else value)
+
+    def prefetch(self, buffer: Buffer, offset: Expr) -> None:
+        place = self._place(buffer, offset)
+        if self._is_consecutive(place):
+            for start in range(0, self.lanes * size_of(place.element), CACHE_LINE):
+                self.function.prefetch(self.function.offset(self._first(place), "i8", start), level=1)
 
     def _last_lane(self) -> Value:
         fn = self.function

@@ -13,11 +13,10 @@ from typing import NamedTuple
 from tilecore.ir import Region, build, int_of
 from tilecore_cpu.codegen.assembly import Function, Value, constant, constants, register_type, zeros
 from tilecore_cpu.codegen.frames import Frame
-from tilecore_cpu.machine import Machine
+from tilecore_cpu.machine import CACHE_LINE, Machine
 from tilecore_cpu.nodes import Multiply
 from tilecore_cpu.passes.offsets import wide_strides
 
-_LINE = 64  # bytes
 _UNROLL = 4
 _MOST_ROWS = 12
 _MOST_PREFETCHES = 2  # for one tile, in one round of steps
@@ -48,7 +47,7 @@ def multiply(stmt: Multiply, frame: Frame) -> None:
         size = tile.buffer.dtype.bytes
         pitch = build.mul(wide_strides(tile.buffer)[tile.axes[0]], size)
         args += [frame.corner(tile.buffer, tile.starts), frame.value(pitch)]
-        rows, lines = math.prod(tile.dims[:-1]), -(-tile.dims[-1] * size // _LINE)
+        rows, lines = math.prod(tile.dims[:-1]), -(-tile.dims[-1] * size // CACHE_LINE)
         streams.append(_Stream(Value(f"%next{number}", "ptr"), Value(f"%pitch{number}", "i64"), rows, lines))
         params += map(str, streams[-1][:2])
     function = Function(caller.module, f"tilecore.multiply{len(caller.module.functions)}", "void", params)
@@ -112,7 +111,7 @@ class _Product:
         ]
         nothing = zeros(self.element, lanes)
         for place, _ in places:
-            self._prefetch(place, locality=3)
+            fn.prefetch(place, level=1)
         with fn.loop(constant(0), *[nothing] * len(places)) as loop:
             k, *sums = loop.state
             loop.require(fn.binary("icmp slt", k, self.depth - _UNROLL + 1))
@@ -152,9 +151,6 @@ class _Product:
         name = f"llvm.x86.{_PAIR_PRODUCTS[self.machine.vector_bytes]}"
         return fn.binary("add", total, fn.call(name, halves, "i32", a.lanes))
 
-    def _prefetch(self, pointer: Value, locality: int) -> None:
-        self.function.call("llvm.prefetch", [pointer, "i32 0", f"i32 {locality}", "i32 1"])
-
     def _fetch_ahead(self) -> None:
         """Fetch this round's share of each stream's lines into the second-level cache."""
         fn = self.function
@@ -166,5 +162,5 @@ class _Product:
             for extra in range(math.ceil(share)):
                 line = fn.binary("add", first, extra)
                 down = fn.binary("mul", fn.binary("udiv", line, stream.lines), stream.pitch)
-                across = fn.binary("mul", fn.binary("urem", line, stream.lines), _LINE)
-                self._prefetch(fn.offset(stream.start, "i8", fn.binary("add", down, across)), locality=2)
+                across = fn.binary("mul", fn.binary("urem", line, stream.lines), CACHE_LINE)
+                fn.prefetch(fn.offset(stream.start, "i8", fn.binary("add", down, across)), level=2)

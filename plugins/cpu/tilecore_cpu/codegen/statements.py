@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from tilecore.errors import InternalError, Loc, UnsupportedError
 from tilecore.ir import (
+    Address,
     Assert,
     Atomic,
     Body,
@@ -27,7 +28,7 @@ from tilecore.ir.dtypes import FLOAT64, INT64
 from tilecore_cpu.codegen import products
 from tilecore_cpu.codegen.assembly import Value, constant, constants, register_type
 from tilecore_cpu.codegen.frames import Frame, memory_type
-from tilecore_cpu.nodes import Lanes, Multiply, Transpose
+from tilecore_cpu.nodes import Lanes, Multiply, Prefetch, Transpose
 
 _FORMATS = {"float": "%f", "int": "%lld", "bool": "%lld", "uint": "%llu", "handle": "%llu"}
 _FOREIGN_TYPES = {"handle": "ptr", "float16": "half", "bfloat16": "bfloat"}
@@ -68,6 +69,8 @@ class Writer:
                 self._while(stmt)
             case Multiply():
                 products.multiply(stmt, frame)
+            case Prefetch(Address(buffer, (offset,))):
+                frame.prefetch(buffer, offset)
             case Transpose():
                 self._transpose(stmt)
             case CallExtern():

@@ -32,7 +32,7 @@ from tilecore.ir.dtypes import INT32, INT64
 from tilecore.ir.linear import Linear
 from tilecore.ir.ops import OPS
 from tilecore.ir.simplify import Facts
-from tilecore_cpu.nodes import Transpose
+from tilecore_cpu.nodes import Prefetch, Transpose
 from tilecore_cpu.passes.copies import private_locals
 from tilecore_cpu.passes.dependence import Access, accesses, bound_within
 from tilecore_cpu.passes.offsets import offset_of
@@ -88,7 +88,8 @@ def reaches(body: Body, var: Var, extent: Expr, count: int, facts: Facts) -> dic
     return {access: reach(access) for access in accesses(body) if access.indices is not None}
 
 
-def _work(body: Body) -> int:
+def work_of(body: Body) -> int:
+    """About how many instructions one vector's trip takes."""
     exprs = visit.subexpressions(operand for stmt in visit.walk(body) for operand in visit.operands(stmt))
     ops = [expr for expr in exprs if isinstance(expr, Op | Load) and not (expr.pure and expr.dtype.is_integer)]
     slow = sum(isinstance(op, Op) and (not OPS[op.name].exact or op.args[0].dtype.bits == 8) for op in ops)
@@ -104,10 +105,10 @@ def narrowest(extent: Expr, lanes: int) -> int:
 def width(loop: Parallel, lanes: int, facts: Facts) -> int:
     """Several registers at a time hide the latency of a reduction, and the cost of the loop."""
     var, extent, size = loop.vars[-1], loop.extents[-1], static(loop.extents[-1])
-    simple = all(isinstance(stmt, Let | Store | If) or _is_update(stmt) for stmt in visit.walk(loop.body))
+    simple = all(isinstance(stmt, Let | Store | If | Prefetch) or _is_update(stmt) for stmt in visit.walk(loop.body))
     for count in (4 * lanes, 2 * lanes) if simple else ():
         fits = size is None or size % count == 0 or size > 8 * count
-        if fits and _work(loop.body) * count // lanes <= _MOST_WORK:
+        if fits and work_of(loop.body) * count // lanes <= _MOST_WORK:
             if max(reaches(loop.body, var, extent, count, facts).values(), default=0) <= Reach.CONSECUTIVE:
                 return count
     return narrowest(extent, lanes)
@@ -134,7 +135,7 @@ def _merged(loop: Parallel, lanes: int) -> Iterator[Parallel]:
 
 def arranged(loop: Parallel, lanes: int, facts: Facts) -> Parallel:
     """The same loop, with the axis that is cheapest to vectorise last."""
-    work = _work(loop.body)
+    work = work_of(loop.body)
 
     def cost(candidate: Parallel) -> float:
         extent = candidate.extents[-1]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import attrs
 
 from tilecore.context import PassContext, Phase
@@ -10,6 +12,7 @@ from tilecore.ir import (
     Alloc,
     Atomic,
     Body,
+    Buffer,
     Expr,
     For,
     If,
@@ -24,6 +27,7 @@ from tilecore.ir import (
     Stmt,
     Store,
     Var,
+    While,
     build,
     static,
     visit,
@@ -145,13 +149,29 @@ def _forwarded(body: Body, stored: dict[Load, Expr]) -> Body:
     return tuple(result)
 
 
+def _read_roots(code: Stmt | Body) -> set[Buffer]:
+    return {access.buffer.root for access in accesses(code) if access.buffer and access.mode is Mode.READ}
+
+
 def _without_dead_stores(body: Body) -> Body:
-    read = {access.buffer.root for access in accesses(body) if access.buffer and access.mode is Mode.READ}
+    """Drop what is written on chip and never read afterwards."""
     exprs = visit.subexpressions(operand for stmt in visit.walk(body) for operand in visit.operands(stmt))
-    read.update(expr.buffer.root for expr in exprs if isinstance(expr, Address))
+    exposed = {expr.buffer.root for expr in exprs if isinstance(expr, Address)}
+    read = _read_roots(body) | exposed
 
-    def rule(stmt: Stmt) -> Body | None:
-        writes = isinstance(stmt, Store | Atomic | Alloc) and stmt.buffer.scope is not Scope.GLOBAL
-        return () if writes and stmt.buffer.root not in read else None  # type: ignore[attr-defined]
+    def is_dead(stmt: Stmt, live: set[Buffer]) -> bool:
+        if not isinstance(stmt, Store | Atomic | Alloc) or stmt.buffer.scope is Scope.GLOBAL:
+            return False
+        return stmt.buffer.root not in (live if isinstance(stmt, Store) else read)
 
-    return visit.rewrite(body, rule)
+    def kept(code: Body, later: set[Buffer]) -> Body:
+        result, live = [], set(later)
+        for stmt in reversed(code):
+            if not is_dead(stmt, live):
+                own = _read_roots(stmt)
+                after = live | own if isinstance(stmt, For | While) else live  # a parallel loop's trips share nothing
+                result.append(visit.map_bodies(stmt, functools.partial(kept, later=after)))
+                live |= own
+        return tuple(reversed(result))
+
+    return kept(body, exposed)
