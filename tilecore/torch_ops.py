@@ -169,14 +169,14 @@ def _lazy_operator(function: JitFunction, /, *args: Any, **named: Any) -> str:
 
 @_while_tracing
 def _eager_places(function: EagerJitFunction, tensors: dict[str, Any], /, **named: Any) -> tuple[Any, ...]:
-    places = function._places(function._split((), named | _stand_ins(tensors))[0])
+    places = function.places(function.split((), named | _stand_ins(tensors))[0])
     return tuple((size, *attrs.astuple(at)) for size in places for at in places[size] if at.param in tensors)
 
 
 @_while_tracing
 def _eager_operator(function: EagerJitFunction, tensors: dict[str, Any], /, **named: Any) -> tuple[Any, ...]:
-    kernel, passed = function._prepare((), named | _stand_ins(tensors))
-    defaults = function._split((), {})[0]
+    kernel, passed = function.prepare((), named | _stand_ins(tensors))
+    defaults = function.split((), {})[0]
     return _register(kernel), tuple((name, defaults.get(name)) for name in passed)
 
 
@@ -185,10 +185,10 @@ def call_jit(function: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any
     if not function.is_eager:
         fixed = {name: _fixed(value) for name, value in named.items()}
         return functools.partial(_call, _lazy_operator(function, *_fixed(args), **fixed))
-    given = dict(zip(function._names[: len(args)], args, strict=True)) | named
+    given = dict(zip(function.names[: len(args)], args, strict=True)) | named
     settings = {name: _fixed(value) for name, value in given.items() if name not in function.run_time}
     tensors = {
-        name: (_fixed(tuple(value.shape)) if name in function._eager.unshaped else (), value.dtype, value.device)
+        name: (_fixed(tuple(value.shape)) if name in function.unshaped else (), value.dtype, value.device)
         for name, value in given.items()
         if isinstance(value, torch.Tensor)
     }

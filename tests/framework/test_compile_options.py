@@ -56,10 +56,11 @@ def test_only_values_that_differ_from_the_default_are_kept():
 
 
 def test_libraries_are_distinct_and_sorted(tmp_path, monkeypatch):
-    for name, text in {"b.ll": "b", "a.ll": "a", "copy.ll": "a"}.items():
+    for name, text in {"b.ll": "b", "a.ll": "a"}.items():
         (tmp_path / name).write_text(text)
+    (tmp_path / "link.ll").symlink_to("a.ll")
     monkeypatch.chdir(tmp_path)
-    libraries = context(link_libraries=["copy.ll", "b.ll", tmp_path / "a.ll", "./b.ll"]).libraries
+    libraries = context(link_libraries=["link.ll", "b.ll", tmp_path / "a.ll", "./b.ll"]).libraries
     assert [(one.path, one.contents) for one in libraries] == [(f"{tmp_path}/a.ll", b"a"), (f"{tmp_path}/b.ll", b"b")]
 
 

@@ -189,6 +189,7 @@ def test_a_fault_or_a_hang_on_the_gpu_ends_only_its_candidate():
 
         return faulting if faults else doubling(spin)
 
-    kernel = tuned([{"faults": True}, {"spin": -1}, SLOW, FAST], program, "cuda", ref_prog=twice, timeout=8)()
+    stalls = {"spin": 200_000_000}  # for many seconds, but not for ever
+    kernel = tuned([{"faults": True}, stalls, SLOW, FAST], program, "cuda", ref_prog=twice, timeout=4)()
     assert kernel.config == FAST and [bool(trial.skipped) for trial in kernel.trials] == [True, True, False, False]
     kernel.get_profiler().assert_allclose(twice)

@@ -105,6 +105,16 @@ def test_times_are_milliseconds_and_budgets_decide_the_calls(monkeypatch):
         do_bench(work, return_mode="average")
 
 
+def test_the_cost_of_a_third_call_is_not_measured(monkeypatch):
+    now, costs = [0.0], iter([1, 1 / 512, 1 / 8])
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+
+    def work():
+        now[0] += next(costs, 1 / 512)
+
+    assert do_bench(work, warmup=0, rep=1, backend="wall") == 1000 / 512
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["event", "cupti", "cudagraph", "wall"])
 def test_each_backend_times_a_kernel_on_a_gpu(backend):

@@ -20,6 +20,6 @@ def doubling(spin=0, factor=2, n=N):
                         Y[i] = wobble
                 for _ in T.serial(max(spin, 0)):
                     wobble = T.sqrt(wobble * wobble + 1)
-                Y[i] = T.if_then_else(wobble < -9, wobble, X[i] * factor)
+                Y[i] = T.if_then_else(wobble > 1e9, wobble, X[i] * factor)
 
     return main

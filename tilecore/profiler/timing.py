@@ -21,6 +21,7 @@ _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
 }
 _FLUSH_BYTES = 256 << 20  # more than any L2 cache holds
 _FIRST_CALLS = 5
+_SETTLING_CALLS, _SETTLING_SECONDS = 2, 0.2
 
 
 def _wall_timer(function: Callable[[], object], torch: Any) -> Timer:
@@ -98,6 +99,15 @@ def _quantile(ordered: list[float], share: float) -> float:
     return ordered[int(below)] * (1 - part) + ordered[math.ceil(below + part)] * part
 
 
+def _settle(function: Callable[[], object]) -> None:
+    """A kernel's first call loads it, and its third builds a launcher: a cost that only a slow kernel can hide."""
+    function()
+    deadline = time.perf_counter() + _SETTLING_SECONDS
+    for _ in range(_SETTLING_CALLS):
+        if time.perf_counter() < deadline:
+            function()
+
+
 def do_bench(
     fn: Callable[[], object],
     warmup: float = 25,
@@ -116,7 +126,7 @@ def do_bench(
     backend reads the host's clock. If the first few calls all take over `give_up_above`, only they are measured.
     """
     summarize, make_timer = _choice("return_mode", return_mode, _SUMMARIES), _choice("backend", backend, _TIMERS)
-    fn()
+    _settle(fn)
     torch = gpu_in_use()
     measure = (make_timer if torch else _wall_timer)(fn, torch)
     # The budget is spent by the clock on the wall, flushes included: a short kernel would otherwise take seconds.
@@ -128,7 +138,7 @@ def do_bench(
     pace = max((time.perf_counter() - start) * 1e3 / len(times), 1e-3)
     if min(times) <= give_up_above:
         rough(_n_warmup or int(warmup / pace))
-        times = measure(_n_repeat or max(1, int(rep / pace)))
+        times = measure(_n_repeat or max(len(times), int(rep / pace)))
     if quantiles is None:
         return summarize(times)
     values = [_quantile(sorted(times), share) for share in quantiles]

@@ -22,7 +22,7 @@ class RayExecutor(Executor):
         try:
             self._ray = importlib.import_module("ray")
         except ImportError as error:
-            raise TileError("RayExecutor needs Ray: `pip install tilecore[ray]`") from error
+            raise TileError("RayExecutor needs Ray: `pip install ray`") from error
         # By default Ray ends a GPU task's process after each call, and the inputs would be loaded every time.
         self._run = self._ray.remote(**{"max_calls": 0, "max_retries": 0, **options})(_call)
         self._stored: tuple[bytes, Any] = (b"", None)

@@ -91,7 +91,7 @@ def _compile(flags: Sequence[str], unit: Unit, form: Form) -> Output:
         log = _fetch(nvrtc, program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             if "open source file" in log:
-                log += "\nCUDA's headers come with `pip install tilecore-cuda[headers]`."
+                log += "\nFor CUDA's headers, `pip install './plugins/cuda[headers]'` in tilecore's source folder."
                 log += " Name other folders with -I in compile_flags."
             raise failure(f"NVRTC could not compile {unit.name}", log or status.name)
         return Output(_fetch(nvrtc, program, form.name), log)
