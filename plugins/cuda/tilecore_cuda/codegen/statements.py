@@ -23,8 +23,12 @@ _VOTES = {"any": "__any_sync", "all": "__all_sync", "ballot": "__ballot_sync"}
 _LARGEST_INLINED = 64
 
 
-def _unscoped(body: Body, in_scope: frozenset[Buffer], found: dict[Buffer, None]) -> dict[Buffer, None]:
+def unscoped_locals(body: Body) -> list[Buffer]:
     """The local buffers that are named where no `Alloc` of theirs is in scope."""
+    return list(_unscoped(body, frozenset(), {}))
+
+
+def _unscoped(body: Body, in_scope: frozenset[Buffer], found: dict[Buffer, None]) -> dict[Buffer, None]:
     for stmt in body:
         if isinstance(stmt, ir.Alloc):
             in_scope |= {stmt.buffer.root}
@@ -53,7 +57,7 @@ class Statements:
         self.declared: set[Buffer] = set()
 
     def function_body(self, body: Body) -> None:
-        for buffer in _unscoped(body, frozenset(), {}):
+        for buffer in unscoped_locals(body):
             self._declare(buffer)
         self._body(body)
 

@@ -19,8 +19,9 @@ from tilecore.ir.semantics import Array
 from tilecore_cuda import isa
 from tilecore_cuda.sim.clocks import GLOBAL_PROXY, SHARED_PROXY, Clock, join
 from tilecore_cuda.sim.expressions import Expressions
-from tilecore_cuda.sim.memory import Chunks, Registers
+from tilecore_cuda.sim.memory import Chunks
 from tilecore_cuda.sim.races import READ, Site
+from tilecore_cuda.sim.registers import Registers
 from tilecore_cuda.sim.state import Action, Block, Evaluate, Strand, Waiting, name_threads
 from tilecore_cuda.sim.warps import require_whole
 

@@ -2,15 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilecore.errors import InternalError, UnsupportedError
-from tilecore.ir import Address, Buffer, Const, DType, Expr, Launch, Load, Loc, Op, Scope, Var, build, semantics, static
-from tilecore.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8
+from tilecore.ir import (
+    Address,
+    Buffer,
+    Const,
+    DType,
+    Expr,
+    For,
+    Launch,
+    Load,
+    Loc,
+    Op,
+    Scope,
+    Var,
+    build,
+    int_of,
+    semantics,
+    static,
+)
+from tilecore.ir.dtypes import BOOL, FLOAT32, FLOAT64, HANDLE, INT32, INT64, UINT8
 from tilecore.ir.semantics import Array, numpy_dtype
 from tilecore_cuda.codegen.writer import position
 from tilecore_cuda.sim.memory import Chunks, Memory
@@ -34,6 +53,7 @@ _BY_CONSTANT: dict[str, Callable[[Any, int], Any]] = {
 _SHIFTS = {"shl": operator.lshift, "shr": operator.rshift}
 #: An expression of more nodes than this remembers its value, so that a graph is not evaluated as a tree.
 _WORTH_REMEMBERING = 48
+_LARGEST_TABLE = 1 << 15
 
 
 def scalar(number: Any, dtype: DType) -> Value:
@@ -82,6 +102,8 @@ class Expressions:
         self._doubts: dict[Var, Var] = {}
         #: For a tensor at a run-time address, the variables that hold its address and its bytes.
         self.made: dict[Buffer, tuple[Var, Var]] = {}
+        #: The variables that count from zero to a constant.
+        self._extents = {launch.thread: launch.threads}
         self._closures: dict[tuple[Expr, Loc | None], Evaluate] = {}
 
     def value(self, expr: Expr) -> Evaluate:
@@ -113,6 +135,14 @@ class Expressions:
 
         return assign
 
+    @contextlib.contextmanager
+    def counting(self, loop: For) -> Iterator[None]:
+        """Within a loop that runs straight through."""
+        if (static(loop.extent) or 0) > 0 and loop.var.dtype == INT32:
+            self._extents[loop.var] = int_of(loop.extent)
+        yield
+        self._extents.pop(loop.var, None)
+
     def is_certain(self, expr: Expr) -> bool:
         return expr.pure and not any(var in self._doubts for var in expr.free)
 
@@ -142,10 +172,8 @@ class Expressions:
         return self._closures[key]
 
     def _compile(self, expr: Expr) -> Evaluate:
-        launch = self.launch
-        if expr.pure and expr.free == {launch.thread} and not isinstance(expr, Address):
-            table = semantics.evaluate(expr, {launch.thread: np.arange(launch.threads)})
-            return lambda strand: table[strand.lanes]
+        if isinstance(expr, Op) and expr.pure and expr.dtype != HANDLE and (looked_up := self._tabulated(expr)):
+            return looked_up
         match expr:
             case Const(number, dtype):
                 constant = scalar(number, dtype)
@@ -166,6 +194,26 @@ class Expressions:
                 operands = [self._closure(arg) for arg in args]
                 return _short_cut(expr, operands) or _by_table(expr, operands)
         raise InternalError(f"the simulator does not know {type(expr).__name__}")
+
+    def _tabulated(self, expr: Expr) -> Evaluate | None:
+        """What depends only on the thread and on the counters of short loops is worked out once."""
+        thread = self.launch.thread
+        if thread not in expr.free or not expr.free <= self._extents.keys():
+            return None
+        counters = [var for var in self._extents if var in expr.free and var is not thread]
+        shape = [self._extents[var] for var in (*counters, thread)]
+        if math.prod(shape) > _LARGEST_TABLE:
+            return None
+        grid = dict(zip((*counters, thread), np.indices(shape, sparse=True), strict=True))
+        table = np.broadcast_to(semantics.evaluate(expr, grid), shape).reshape(-1, shape[-1])
+
+        def look_up(strand: Strand) -> Value:
+            row: Any = 0
+            for var, extent in zip(counters, shape, strict=False):
+                row = row * extent + strand.values[var]
+            return table.take(row * shape[-1] + strand.threads) if type(row) is np.ndarray else table[row][strand.lanes]
+
+        return look_up
 
     def _variable(self, var: Var) -> Evaluate:
         if var not in self._doubts:
@@ -190,11 +238,8 @@ class Expressions:
 
         def from_registers(strand: Strand) -> Value:
             registers, at = storage(strand), index(strand)
-            if type(at) is int and not registers.loans and dtype.bits >= 8:
-                values, doubts, size = registers.typed(dtype)
-                if 0 <= at < size and not np.count_nonzero(doubts[strand.lanes, at]):
-                    return values[strand.lanes, at].copy()
-            return from_chunks(strand, registers.load(strand, at, 1, site), dtype)
+            values = registers.get(strand, at, site)
+            return from_chunks(strand, registers.load(strand, at, 1, site), dtype) if values is None else values
 
         return from_registers if load.buffer.scope is Scope.LOCAL else from_memory
 

@@ -11,16 +11,19 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import attrs
 import numpy as np
 
 from tilecore.errors import CheckError
 from tilecore.ir import Address, Buffer, Kernel, Launch, Mode, Scope, Var, visit
 from tilecore.ir.semantics import Array
 from tilecore_cuda import isa
+from tilecore_cuda.sim.batches import batched
 from tilecore_cuda.sim.clocks import NEVER, ORDINARY
 from tilecore_cuda.sim.control import flatten
 from tilecore_cuda.sim.expressions import scalar
-from tilecore_cuda.sim.memory import UNWRITTEN, Doubts, Memory, Registers
+from tilecore_cuda.sim.memory import UNWRITTEN, Doubts, Memory
+from tilecore_cuda.sim.registers import Registers
 from tilecore_cuda.sim.state import Block, Grid, Strand, merge, name_threads
 from tilecore_native import host
 
@@ -69,7 +72,7 @@ class _Program:
     """One launch, ready to run."""
 
     def __init__(self, launch: Launch, given: list[Var]) -> None:
-        self.launch = launch
+        self.launch = launch = attrs.evolve(launch, body=batched(launch))
         self.given = [*given, *([launch.resident] if launch.resident else [])]
         self.steps = flatten(launch, [*self.given, *launch.blocks])
         self.cluster = (*launch.cluster, *[1] * (len(launch.grid) - len(launch.cluster)))

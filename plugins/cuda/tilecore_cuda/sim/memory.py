@@ -1,4 +1,4 @@
-"""Tensors, shared memory and registers as bytes, with the checks that one access can fail.
+"""Tensors and shared memory as bytes, with the checks that one access can fail.
 
 Beside each byte lies its doubt: zero if it holds a defined value. A doubt travels with whatever is computed from
 the byte, and is reported only if it reaches a result. It is the number of the read that first met it.
@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tilecore.errors import CheckError
-from tilecore.ir import Buffer, Loc
-from tilecore.ir.semantics import Array, numpy_dtype
+from tilecore.ir import Loc
+from tilecore.ir.semantics import Array
 from tilecore_cuda.sim.clocks import Actor
 from tilecore_cuda.sim.races import READ, WRITE, Access, Log, Site
 
@@ -73,7 +73,7 @@ class Doubts:
             raise CheckError(f"{origin}\n  reaches {use}", loc)
 
 
-def _check_bounds(index: Array, count: int, size: int, threads: Array, site: Site) -> None:
+def check_bounds(index: Array, count: int, size: int, threads: Array, site: Site) -> None:
     """Each thread reaches `count` elements from its index, in a buffer of `size`."""
     if len(index) and (index.min() < 0 or index.max() > size - count):
         at = ((index < 0) | (index > size - count)).argmax()
@@ -88,7 +88,7 @@ def misaligned(site: Site, nbytes: int, detail: str) -> CheckError:
     )
 
 
-def _check_multiple(index: Array, count: int, site: Site) -> None:
+def check_multiple(index: Array, count: int, site: Site) -> None:
     if count > 1 and np.count_nonzero(index & count - 1):
         at = index[(index & count - 1).argmax()]
         raise misaligned(site, count * site.buffer.dtype.bits // 8, f"it begins at element {at}")
@@ -112,8 +112,8 @@ class Memory:
     def locate(self, index: Array, count: int, threads: Array, site: Site) -> Array:
         """The chunks of `count` elements that begin at these elements."""
         bits = site.buffer.dtype.bits
-        _check_bounds(index, count, len(self.data) * 8 // bits, threads, site)
-        _check_multiple(index, count, site)
+        check_bounds(index, count, len(self.data) * 8 // bits, threads, site)
+        check_multiple(index, count, site)
         self.require_alignment(count * bits // 8, site)
         return index // count if count > 1 else index
 
@@ -130,14 +130,14 @@ class Memory:
     def peek(self, chunks: Array, bits: int, site: Site) -> Chunks:
         """Read, without logging."""
         nbytes, rows = (1, chunks >> 1) if bits == 4 else (bits // 8, chunks)
-        data = _rows(self.data, nbytes).take(rows, 0)
+        data = take_rows(self.data, rows, nbytes)
         if bits == 4:
-            data = data >> _shifts(chunks) & 15
+            data = data >> nibble_shifts(chunks) & 15
         if self.doubt is None:
             return Chunks(data)
-        doubt = _rows(self.doubt, nbytes).take(rows, 0)
+        doubt = take_rows(self.doubt, rows, nbytes)
         if self.tenants is not None:
-            doubt[_rows(self.tenants, nbytes).take(rows, 0) != self.mark] = UNWRITTEN
+            doubt[take_rows(self.tenants, rows, nbytes) != self.mark] = UNWRITTEN
         return Chunks(data, self.doubts.read(doubt, site))
 
     def poke(self, chunks: Array, bits: int, values: Chunks, site: Site) -> None:
@@ -148,11 +148,11 @@ class Memory:
         if bits == 4:
             _write_nibbles(self.data, chunks, values.data)
         else:
-            _rows(self.data, nbytes)[rows] = values.data
+            put_rows(self.data, rows, values.data)
         if self.doubt is not None:
-            _rows(self.doubt, nbytes)[rows] = 0 if values.doubt is None else values.doubt
+            put_rows(self.doubt, rows, np.zeros((1, nbytes), np.uint8) if values.doubt is None else values.doubt)
         if self.tenants is not None:
-            _rows(self.tenants, nbytes)[rows] = self.mark
+            put_rows(self.tenants, rows, np.full((1, nbytes), self.mark, np.uint8))
 
     def read(self, chunks: Array, bits: int, actor: Actor, site: Site) -> Chunks:
         self.note(READ, chunks, bits, actor, site)
@@ -175,11 +175,24 @@ class Memory:
         self.write(chunks, bits, values, strand.actor(), site)
 
 
-def _rows(array: Array, nbytes: int) -> Array:
-    return array[: len(array) // nbytes * nbytes].reshape(-1, nbytes)
+_ITEMS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.dtype("V16")}
 
 
-def _shifts(nibbles: Array) -> Array:
+def _items(data: Array, nbytes: int) -> Array:
+    return data[: len(data) // nbytes * nbytes].view(_ITEMS[nbytes])
+
+
+def take_rows(data: Array, rows: Array, nbytes: int) -> Array:
+    """Some of the rows into which bytes divide."""
+    return _items(data, nbytes).take(rows).view(np.uint8).reshape(len(rows), nbytes)
+
+
+def put_rows(data: Array, rows: Array, values: Array) -> None:
+    nbytes = values.shape[1]
+    _items(data, nbytes)[rows] = _items(np.ascontiguousarray(values).reshape(-1), nbytes)
+
+
+def nibble_shifts(nibbles: Array) -> Array:
     shifts: Array = (nibbles[:, None] & 1).astype(np.uint8) * 4
     return shifts
 
@@ -189,90 +202,3 @@ def _write_nibbles(data: Array, nibbles: Array, values: Array) -> None:
         chosen = nibbles & 1 == odd
         at = nibbles[chosen] >> 1
         data[at] = data[at] & (0x0F if odd else 0xF0) | (values[chosen, 0] & 15) << 4 * odd
-
-
-class Loan(NamedTuple):
-    """Bytes of a warpgroup's registers that a `wgmma` is using, until it is waited for."""
-
-    warpgroup: int
-    start: int
-    stop: int
-    written: bool
-    site: Site
-
-
-class Registers:
-    """A local buffer: a row of bytes for each thread of a block."""
-
-    def __init__(self, buffer: Buffer, threads: int, doubts: Doubts, feeds_wgmma: bool) -> None:
-        self.nbytes = buffer.nbytes
-        self.data = np.zeros((threads, -(-self.nbytes // 16) * 16), np.uint8)
-        self.doubt = np.full(self.data.shape, UNWRITTEN, np.uint8)
-        self.doubts = doubts
-        self.loans: list[Loan] = []
-        #: By thread and 32-bit word, whether it has been written since the last `wgmma.fence`.
-        self.unfenced = np.ones((threads, self.data.shape[1] // 4), bool) if feeds_wgmma else None
-        self.last_write: Site | None = None
-        self._typed: dict[str, tuple[Array, Array, int]] = {}
-
-    def typed(self, dtype: Any) -> tuple[Array, Array, int]:
-        """The values and the doubts as elements of a type, and how many there are, for whole-element access."""
-        if dtype not in self._typed:
-            views = self.data.view(numpy_dtype(dtype)), self.doubt.view(f"u{dtype.bytes}")
-            self._typed[dtype] = (*views, self.nbytes // dtype.bytes)
-        return self._typed[dtype]
-
-    def places(self, strand: Strand, index: Any, count: int, site: Site) -> Any:
-        """An index into `data` for `count` elements of each thread."""
-        bits = site.buffer.dtype.bits
-        nbytes, size = max(count * bits // 8, 1), self.nbytes * 8 // bits
-        unit = max(min(nbytes, 4) * 8 // bits, 1) if count > 1 else 1  # registers are words, whatever is moved
-        if type(index) is int and 0 <= index <= size - count and index % unit == 0:
-            return strand.lanes, slice(index * bits // 8, index * bits // 8 + nbytes)
-        index = strand.each(index)
-        _check_bounds(index, count, size, strand.threads, site)
-        _check_multiple(index, unit, site)
-        return strand.threads[:, None], (index * bits // 8)[:, None] + np.arange(nbytes)
-
-    def check_loans(self, strand: Strand, places: Any, writing: bool, site: Site) -> None:
-        columns = places[1]
-        for loan in self.loans:
-            if (writing or loan.written) and strand.threads[0] >> 7 <= loan.warpgroup <= strand.threads[-1] >> 7:
-                low, high = (
-                    (columns.start, columns.stop) if type(columns) is slice else (columns[:, 0], columns[:, -1] + 1)
-                )
-                if np.any((low < loan.stop) & (high > loan.start) & (strand.threads >> 7 == loan.warpgroup)):
-                    raise CheckError(
-                        f"data race on {site.name}: a wgmma {'writes' if loan.written else 'reads'} it asynchronously "
-                        f"{loan.site.where}\n  and, without a wait between them, warpgroup {loan.warpgroup} "
-                        f"{'writes' if writing else 'reads'} it",
-                        site.loc,
-                    )
-
-    def peek(self, places: Any, site: Site) -> Chunks:
-        return Chunks(self.data[places].copy(), self.doubts.read(self.doubt[places], site))
-
-    def poke(self, places: Any, values: Chunks) -> None:
-        self.data[places] = values.data
-        self.doubt[places] = 0 if values.doubt is None else values.doubt
-
-    def load(self, strand: Strand, index: Any, count: int, site: Site) -> Chunks:
-        places = self.places(strand, index, count, site)
-        self.check_loans(strand, places, False, site)
-        values = self.peek(places, site)
-        if count * site.buffer.dtype.bits == 4:
-            return Chunks(values.data >> _shifts(strand.each(index)) & 15, values.doubt)
-        return values
-
-    def store(self, strand: Strand, index: Any, count: int, values: Chunks, site: Site) -> None:
-        places = self.places(strand, index, count, site)
-        self.check_loans(strand, places, True, site)
-        if count * site.buffer.dtype.bits == 4:
-            shifts = _shifts(strand.each(index))
-            values = Chunks(self.data[places] & 0xF0 >> shifts | (values.data & 15) << shifts, values.doubt)
-        self.poke(places, values)
-        if self.unfenced is not None:
-            rows, columns = places
-            words = slice(columns.start // 4, (columns.stop + 3) // 4) if type(columns) is slice else columns // 4
-            self.unfenced[rows, words] = True
-            self.last_write = site

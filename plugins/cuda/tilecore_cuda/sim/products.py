@@ -20,8 +20,9 @@ from tilecore_cuda import isa
 from tilecore_cuda.sim.clocks import SHARED_PROXY
 from tilecore_cuda.sim.copies import swizzled
 from tilecore_cuda.sim.expressions import Expressions, Place
-from tilecore_cuda.sim.memory import Chunks, Loan, Memory, Registers
+from tilecore_cuda.sim.memory import Chunks, Memory
 from tilecore_cuda.sim.races import READ, Site
+from tilecore_cuda.sim.registers import Loan, Registers, Span
 from tilecore_cuda.sim.state import Action, Strand
 from tilecore_cuda.sim.warps import require_whole
 
@@ -116,22 +117,22 @@ class _SharedOperand:
         return values.arranged(lambda x: x.reshape(1, self.extent, 32)), (memory, chunks, site)
 
 
-def _borrow(strand: Strand, place: Place, count: int, written: bool) -> tuple[Registers, Any, Loan]:
+def _borrow(strand: Strand, place: Place, count: int, written: bool) -> tuple[Registers, Span, Loan]:
     """Lend registers to a wgmma."""
     registers, site = place.storage(strand), place.site
     (differ, (index,)), *_ = strand.agreeing(place.element(strand))
     if differ is not None:
         raise CheckError(f"the threads of a warpgroup give a wgmma different registers of {site.name}", site.loc)
-    places = registers.places(strand, index, count, site)
-    loan = Loan(int(strand.threads[0]) >> 7, places[1].start, places[1].stop, written, site)
+    span = registers.span(strand, index, count, site)
+    loan = Loan(int(strand.threads[0]) >> 7, span.start, span.start + span.nbytes, written, site)
     if not any(other[:4] == loan[:4] for other in registers.loans):  # products of one shape may follow each other
-        registers.check_loans(strand, places, written, site)
+        registers.check_loans(span, written, site)
     if registers.unfenced[strand.lanes, loan.start // 4 : loan.stop // 4].any():
         since = f"is written {registers.last_write.where}" if registers.last_write else "is declared"
         message = f"data race on {site.name}: it {since}\n  and, without a wgmma fence between them, a wgmma uses it"
         raise CheckError(message, site.loc)
     registers.loans.append(loan)
-    return registers, places, loan
+    return registers, span, loan
 
 
 def _wgmma(code: Expressions, stmt: isa.Wgmma) -> Action:
@@ -151,9 +152,9 @@ def _wgmma(code: Expressions, stmt: isa.Wgmma) -> Action:
             rows, in_shared = a.read(strand)
             rows = rows.arranged(lambda x: x.reshape(4, 16, 32))
             read.append(in_shared)
-        registers, places, _ = lent[0]
-        old = registers.peek(places, acc.site) if np.all(accumulate(strand)) else None
-        registers.poke(places, _multiply(rows, columns, old, types))
+        registers, span, _ = lent[0]
+        old = registers.peek(span, acc.site) if np.all(accumulate(strand)) else None
+        registers.poke(span, _multiply(rows, columns, old, types))
         _enqueue(strand, read, [(registers, loan) for registers, _, loan in lent])
 
     def wgmma(strand: Strand) -> None:

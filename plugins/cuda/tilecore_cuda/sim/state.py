@@ -137,16 +137,17 @@ class _Inherited(dict[Any, Value]):
 
 
 class Strand:
-    """Threads of one block that run each statement together."""
+    """Threads of one block that run each statement together. In a batch, each appears once for each of its `turns`."""
 
-    __slots__ = ("block", "doubt", "known", "lanes", "position", "stray", "taint", "threads", "values", "waiting")
-
-    def __init__(self, block: Block, threads: Array, values: dict[Any, Value], position: int = 0) -> None:
+    def __init__(
+        self, block: Block, threads: Array, values: dict[Any, Value], position: int = 0, turns: Array | None = None
+    ) -> None:
         self.block = block
-        self.threads = threads  # ascending
+        self.threads = threads  # ascending, within a turn
+        self.turns = turns
         first, last = int(threads[0]), int(threads[-1])
         #: The same threads, as the quickest index.
-        self.lanes: Any = slice(first, last + 1) if last - first + 1 == len(threads) else threads
+        self.lanes: Any = slice(first, last + 1) if turns is None and last - first + 1 == len(threads) else threads
         self.values = values
         self.position = position
         self.waiting: Waiting | None = None
@@ -172,9 +173,22 @@ class Strand:
         """Some of the threads, for the length of one statement, under the doubts so far."""
         values = _Inherited()
         values.chosen, values.whole = chosen, self.values
-        part = Strand(self.block, self.threads[chosen], values, self.position)
+        turns = None if self.turns is None else self.turns[chosen]
+        part = Strand(self.block, self.threads[chosen], values, self.position, turns)
         if self.doubt is not None:
             part.doubt = part.taint = self.doubt[chosen]
+        return part
+
+    def repeated(self, counter: Var, times: int) -> Strand:
+        """Each thread once for each value of a counter, in the order in which a loop would take them."""
+        counts, chosen = np.divmod(np.arange(times * len(self.threads), dtype=np.int32), len(self.threads))
+        turns = counts
+        if self.turns is not None:
+            turns = self.turns[chosen] * times + counts
+            order = turns.argsort(kind="stable")
+            counts, chosen, turns = counts[order], chosen[order], turns[order]
+        part = self.part(chosen)
+        part.turns, part.lanes, part.values[counter] = turns, part.threads, counts
         return part
 
     def split(self, chosen: Array, scope: Iterable[Var]) -> Strand:
@@ -219,6 +233,7 @@ def _same(a: Value, b: Value) -> bool:
 
 def name_threads(threads: Array) -> str:
     """Such as "threads 0-31, 64"."""
+    threads = np.unique(threads)
     runs = np.split(threads, (np.diff(threads) != 1).nonzero()[0] + 1)
     spans = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
     return f"thread{'s' * (len(threads) > 1)} {', '.join(spans[:4])}{', ...' * (len(spans) > 4)}"

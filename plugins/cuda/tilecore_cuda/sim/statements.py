@@ -10,11 +10,14 @@ from tilecore.ir import Address, Body, Buffer, Expr, Scope, Stmt, Var, build
 from tilecore.ir.dtypes import INT64
 from tilecore_cuda import isa
 from tilecore_cuda.sim import atomics, barriers, copies, products, warps
+from tilecore_cuda.sim.batches import Batch, width
 from tilecore_cuda.sim.expressions import Expressions, Place, to_chunks
 from tilecore_cuda.sim.memory import UNWRITTEN, Chunks
 from tilecore_cuda.sim.state import Action, Evaluate, Strand, name_threads
 
 _INSTRUCTIONS = atomics.ACTIONS | barriers.ACTIONS | copies.ACTIONS | products.ACTIONS | warps.ACTIONS
+#: Fewer iterations than this are quicker one by one.
+_NARROWEST_BATCH = 4
 
 
 def sequence(code: Expressions, body: Body) -> Action:
@@ -72,9 +75,7 @@ def _statement(code: Expressions, stmt: Stmt) -> Action | None:
             return _print(code, stmt)
         case isa.PackPair(dst, low, high):
             dtype = dst.buffer.dtype
-            second = tuple(build.add(index, 1) for index in dst.indices)
-            halves = ((dst.indices, low), (second, high))
-            return _pack([(code.place(Address(dst.buffer, at)), code.value(build.cast(x, dtype))) for at, x in halves])
+            return _pack(code.place(dst), [code.value(build.cast(half, dtype)) for half in (low, high)])
         case isa.PinRegisters() | isa.DependentLaunch():  # launches run one after another
             return None
     if type(stmt) not in _INSTRUCTIONS:
@@ -84,7 +85,8 @@ def _statement(code: Expressions, stmt: Stmt) -> Action | None:
 
 def _forget(buffer: Buffer) -> Action | None:
     def forget(strand: Strand) -> None:
-        strand.block.memory[buffer.root].doubt[strand.lanes] = UNWRITTEN
+        rows = strand.lanes if strand.turns is None else np.bincount(strand.threads).nonzero()[0]
+        strand.block.memory[buffer.root].doubt[rows] = UNWRITTEN
 
     return forget if buffer.scope is Scope.LOCAL else None
 
@@ -108,29 +110,26 @@ def _store(code: Expressions, buffer: Buffer, indices: tuple[Expr, ...], value: 
 
     def to_registers(strand: Strand) -> None:
         registers, at, result = storage(strand), index(strand), evaluate(strand)
-        values, doubts, size = registers.typed(dtype)
-        if type(at) is not int or not 0 <= at < size or strand.doubt is not None or registers.loans:
+        if strand.doubt is not None or not registers.set(strand, at, result, site):
             registers.store(strand, at, 1, to_chunks(strand, result, dtype), site)
-            return
-        values[strand.lanes, at] = result
-        doubts[strand.lanes, at] = 0
-        if registers.unfenced is not None:
-            registers.unfenced[strand.lanes, at * dtype.bytes // 4] = True
-            registers.last_write = site
 
     return to_registers if buffer.scope is Scope.LOCAL and dtype.bits >= 8 else to_memory
 
 
-def _pack(halves: list[tuple[Place, Evaluate]]) -> Action:
+def _pack(place: Place, halves: list[Evaluate]) -> Action:
+    dtype = place.site.buffer.dtype
+
     def pack(strand: Strand) -> None:
         values = []
-        for place, evaluate in halves:
+        for evaluate in halves:
             strand.doubt = strand.taint
-            values.append(to_chunks(strand, evaluate(strand), place.site.buffer.dtype))
-        storage, index, site = halves[0][0]
-        storage(strand).places(strand, index(strand), 2, site)  # the pair must be aligned
-        for (place, _), value in zip(halves, values, strict=True):
-            place.store(strand, 1, value)
+            values.append(to_chunks(strand, evaluate(strand), dtype))
+        data, doubt = np.hstack([half.data for half in values]), None
+        if any(half.doubt is not None for half in values):
+            doubt = np.hstack([0 * half.data if half.doubt is None else half.doubt for half in values])
+        if dtype.bits == 4:
+            data, doubt = data[:, :1] | data[:, 1:] << 4, None if doubt is None else doubt.max(1, keepdims=True)
+        place.store(strand, 2, Chunks(data, doubt))
 
     return pack
 
@@ -180,11 +179,17 @@ def _branch(code: Expressions, condition: Expr, then: Body, otherwise: Body) -> 
 
 def _loop(code: Expressions, stmt: ir.For) -> Action:
     var, extent = stmt.var, code.value(stmt.extent)
-    body = _nested(code, stmt.body)
+    with code.counting(stmt):
+        body = _nested(code, stmt.body)
+    is_batch = isinstance(stmt, Batch)
+    is_wide = is_batch and width(stmt) >= _NARROWEST_BATCH
     held = None if var.dtype in ("int32", "int64") else np.dtype(var.dtype).type
 
     def loop(strand: Strand) -> None:
         trips, done = extent(strand), 0
+        if is_wide or (is_batch and strand.turns is not None):
+            body(strand.repeated(var, trips))
+            return
         uniform = type(trips) is int and strand.doubt is strand.taint
         for stop in (trips,) if uniform else np.unique(trips).tolist():
             part = strand if uniform else strand.part(strand.each(trips) >= stop)

@@ -22,6 +22,8 @@ def require_whole(strand: Strand, size: int, instruction: str, loc: Loc | None) 
     threads = strand.threads
     if type(strand.lanes) is slice and strand.lanes.start % size == strand.lanes.stop % size == 0:
         return
+    if strand.turns is not None:
+        threads = threads[strand.turns == strand.turns[0]]
     partial = threads[np.bincount(threads // size)[threads // size] < size]
     if len(partial):
         unit = "warp" if size == 32 else "warpgroup"
