@@ -73,6 +73,10 @@ def _whole(code: Body, touches: Sequence[Touch]) -> _Piece:
     return _Piece(code, head, [touch for touch in touches if touch.timing is not Timing.BEGINS])
 
 
+def _behind(role: Team, touches: Sequence[Touch]) -> list[Touch]:
+    return [attrs.evolve(touch, behind=role) if role.covers(touch.team) else touch for touch in touches]
+
+
 class _Placer:
     def __init__(self, kernel: Kernel, launch: Launch) -> None:
         self.launch, self.hazards = launch, Hazards(kernel, launch)
@@ -121,7 +125,7 @@ class _Placer:
                 cause = piece.code[0]
                 barrier = self.barrier(role, cause)
                 code.append(barrier if role == team else Threads(*role, (barrier,), loc=cause.loc))
-                pending = [touch for touch in pending if not role.covers(touch.team)]
+                pending = [] if role == team else _behind(role, pending)
                 cuts |= role == team
             head += [] if cuts else piece.head
             code += piece.code
@@ -158,10 +162,15 @@ class _Placer:
             case Threads(body=body):
                 role = team.inside(stmt)
                 inner = self.join(self.pieces(body, role), role)
-                return _Piece((attrs.evolve(stmt, body=inner.code),), inner.head, inner.tail)
+                code = (attrs.evolve(stmt, body=inner.code),)
+                within = _whole(code, _behind(role, self.hazards.all(stmt, team)))
+                return _Piece(code, [*inner.head, *within.head], [*inner.tail, *within.tail])
             case _ if isinstance(original, If | For | While) and not self.hazards.uniformity.diverges(original):
                 return self.branches(stmt, team) if isinstance(stmt, If) else self.loop(stmt, team)
-        return _whole((stmt,), self.hazards.all(stmt, team))
+        code: Body = (stmt,)
+        if self.has_producer:
+            code = visit.rewrite(code, lambda each: self.barrier(team, each) if each == Sync() else None)
+        return _whole(code, self.hazards.all(stmt, team))
 
     def branches(self, stmt: If, team: Team) -> _Piece:
         then, otherwise = (self.join(self.pieces(body, team), team) for body in (stmt.then, stmt.otherwise))

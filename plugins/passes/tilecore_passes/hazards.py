@@ -58,6 +58,8 @@ class Touch:
     stale: frozenset[Var] = frozenset()
     #: Whether the threads of each warp have waited for each other since.
     warp_synced: bool = False
+    #: A role whose own barrier lies between the access and what it is compared with. Other threads pass that by.
+    behind: Team | None = None
 
 
 class Hazards:
@@ -130,6 +132,8 @@ class Hazards:
         if earlier.mode is later.mode is not Mode.WRITE:
             return False
         if earlier.team == later.team and earlier.team.size == 1:
+            return False
+        if any(one.behind and one.behind.covers(other.team) for one, other in ((earlier, later), (later, earlier))):
             return False
         a, b = earlier.buffer, later.buffer
         if a is None or b is None:
