@@ -20,6 +20,7 @@ from tilecore.keys import Key, cache_key
 from tilecore.options import TOOLCHAIN, CompileOptions
 from tilecore.pipeline import Pipeline
 from tilecore.targets import Backend, TargetLike
+from tilecore.zeroing import with_sums_cleared
 
 
 def _traced(func: Any) -> Kernel:
@@ -47,7 +48,8 @@ def _with_outputs(kernel: Kernel, indices: tuple[int, ...]) -> Kernel:
 
 
 def recipe_of(func: Any, options: CompileOptions) -> Recipe:
-    kernel, ctx, pipeline = _with_outputs(_traced(func), options.out_idx), options.context(), options.pipeline
+    kernel = with_sums_cleared(_with_outputs(_traced(func), options.out_idx))
+    ctx, pipeline = options.context(), options.pipeline
     is_default = pipeline is None or pipeline.passes == Pipeline.default(ctx.target).passes
     return Recipe(kernel, ctx, None if is_default else pipeline)
 

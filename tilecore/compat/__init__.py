@@ -20,6 +20,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilecore.compat import host, modules
+from tilecore.compiled import CompiledKernel
 from tilecore.errors import TileError
 
 __all__ = ["install", "run", "uninstall"]
@@ -54,6 +55,8 @@ def install(target: Any = None) -> None:
     host.force_target(target)
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
+        for name, attribute in host.KERNEL_ATTRIBUTES.items():
+            setattr(CompiledKernel, name, attribute)
 
 
 def uninstall() -> None:
@@ -61,6 +64,8 @@ def uninstall() -> None:
     host.force_target(None)
     if _FINDER in sys.meta_path:
         sys.meta_path.remove(_FINDER)
+        for name in host.KERNEL_ATTRIBUTES:
+            delattr(CompiledKernel, name)
         for name in _imported():
             del sys.modules[name]
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
+import io
 import logging
 import operator
 import os
+import pathlib
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tilecore
@@ -35,6 +38,30 @@ def compile(func: Any, out_idx: Any = None, execution_backend: Any = None, targe
 
 def jit(func: Any = None, **options: Any) -> Any:
     return tilecore.jit(func, **targeted(options))
+
+
+def _show_source(kernel: Any, which: str = "kernel") -> None:
+    print(kernel.get_kernel_source())
+
+
+def _export_sources(kernel: Any, kernel_path: str) -> None:
+    pathlib.Path(kernel_path).write_text(kernel.get_kernel_source(), encoding="utf-8")
+
+
+#: What a `JITKernel` has beyond a `CompiledKernel`.
+KERNEL_ATTRIBUTES = {
+    "export_sources": _export_sources,
+    "kernel_source": property(lambda kernel: kernel.get_kernel_source()),
+    "print_source_code": _show_source,
+    "run_once": lambda kernel, func=None: kernel.get_profiler().run_once(func),
+    "show_source": _show_source,
+}
+
+
+@contextlib.contextmanager
+def suppress_stdout_stderr() -> Iterator[None]:
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        yield
 
 
 def determine_target(target: Any = "auto", return_object: bool = False) -> Any:

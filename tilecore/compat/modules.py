@@ -76,7 +76,7 @@ _TABLE: dict[str, dict[str, Any]] = {
     "tilelang.layout": _LAYOUT,
     "tilelang.math": _from("tilecore", "cdiv next_power_of_2"),
     "tilelang.profiler": _PROFILER,
-    "tilelang.profiler.bench": _PROFILER,
+    "tilelang.profiler.bench": {**_PROFILER, **_host("suppress_stdout_stderr")},
     "tilelang.testing": _TESTING,
     "tilelang.transform": {**_from("tilecore", "PassConfigKey"), **_host("simplify_prim_func=unchanged")},
     "tilelang.utils": {**_TENSOR, **_host("determine_fp8_type")},

@@ -60,6 +60,12 @@ class Array:
         """The address of the first element."""
         return Value(ir.Address(self.buffer, (build.ZERO,) * len(self._buffer.shape)))
 
+    def access_ptr(self, access_mask: Any = "r", *, offset: Any = 0, extent: Any = None) -> Value:
+        """`T.access_ptr`, as a method."""
+        from tilecore.language.extern import access_ptr
+
+        return access_ptr(self, offset=offset)
+
     def scope(self) -> str:
         return "local.fragment" if self._buffer.scope is ir.Scope.FRAGMENT else self._buffer.scope.value
 

@@ -1,0 +1,44 @@
+"""Outputs are allocated uninitialised, but one that the kernel only ever adds to has to start from zero."""
+
+from __future__ import annotations
+
+import attrs
+
+from tilecore import ir
+from tilecore.ir import build, visit
+from tilecore.ir.dtypes import INT32
+
+_THREADS, _ELEMENTS = 128, 2048  # of each block that clears
+
+
+def _is_sum(buffer: ir.Buffer, code: list[ir.Stmt]) -> bool:
+    changes = [
+        stmt
+        for stmt in code
+        for effect in stmt.effects()
+        if effect.mode is not ir.Mode.READ and effect.region and effect.region.buffer.root is buffer
+    ]
+    return bool(changes) and all(
+        stmt.op == "add" if isinstance(stmt, ir.Atomic) else isinstance(stmt, ir.Copy) and stmt.combine == "add"
+        for stmt in changes
+    )
+
+
+def _clearing(name: str, buffer: ir.Buffer) -> ir.Launch:
+    count = build.product(map(build.widen, buffer.shape))
+    flat, block = attrs.evolve(buffer, shape=(count,), base=buffer), ir.Var("block", INT32)
+    part = ir.Region(flat, (build.mul(build.widen(block), _ELEMENTS),), (0,), (build.const(_ELEMENTS),))
+    body = (ir.Fill(part, build.const(0, buffer.dtype), loc=buffer.loc),)
+    grid = (build.cast(build.ceildiv(count, _ELEMENTS), INT32),)
+    return ir.Launch(name, grid, (block,), _THREADS, ir.Var("thread", INT32), body, loc=buffer.loc)
+
+
+def with_sums_cleared(kernel: ir.Kernel) -> ir.Kernel:
+    """The kernel, after a launch that clears each contiguous output that only `T.atomic_add` changes."""
+    code = [stmt for launch in kernel.launches for stmt in visit.walk(launch.body)] if kernel.outputs else []
+    first = tuple(
+        _clearing(f"{kernel.name}_clear_{index}", output)
+        for index in kernel.outputs
+        if isinstance(output := kernel.params[index], ir.Buffer) and not output.strides and _is_sum(output, code)
+    )
+    return attrs.evolve(kernel, launches=first + kernel.launches) if first else kernel
