@@ -10,7 +10,7 @@ from tilecore.errors import TileError
 
 CACHE_LINE = 64  # bytes
 
-_AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "popcnt", "sse3", "sse4.1", "sse4.2", "ssse3")
+_AVX2 = ("avx", "avx2", "bmi", "bmi2", "cx16", "f16c", "fma", "lzcnt", "popcnt", "sse3", "sse4.1", "sse4.2", "ssse3")
 _AVX512 = (*_AVX2, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 
 #: Each named architecture's family and features.
@@ -55,6 +55,11 @@ class Machine:
     @property
     def converts_float16(self) -> bool:
         return "f16c" in self.features or self.family == "aarch64"
+
+    @property
+    def atomic_bytes(self) -> int:
+        """The most that one instruction can compare and exchange."""
+        return 16 if "cx16" in self.features or "lse" in self.features else 8
 
     @property
     def flags(self) -> str:

@@ -53,7 +53,7 @@ def constant(number: float, element: str = "i64") -> Value:
     return Value(str(int(number)), element)
 
 
-def constants(numbers: Iterable[int], element: str = "i32") -> Value:
+def constants(numbers: Iterable[int | str], element: str = "i32") -> Value:
     items = [f"{element} {number}" for number in numbers]
     return Value(f"<{', '.join(items)}>", element, len(items))
 
@@ -143,7 +143,7 @@ class Function:
         narrower = int(element[1:]) < int(value.element[1:])
         return self.convert("trunc" if narrower else "sext" if signed else "zext", value, element)
 
-    def shuffle(self, a: Value, order: Iterable[int], b: Value | None = None) -> Value:
+    def shuffle(self, a: Value, order: Iterable[int | str], b: Value | None = None) -> Value:
         picks = constants(order)
         return self.emit(f"shufflevector {a}, {b or a.type + ' poison'}, {picks}", a.element, picks.lanes)
 

@@ -1,8 +1,8 @@
 """Expressions and memory accesses within one function.
 
 Within `Lanes`, whatever does not depend on the lane stays a scalar. An offset is split into such a part and the rest,
-which decides the access: nothing makes it a scalar's, the lane itself a vector's, a fixed pattern a vector's followed
-by a shuffle, and anything else a gather or scatter.
+which decides the access: nothing makes it a scalar's, the lane itself a vector's, a fixed pattern a few vectors'
+and shuffles, and anything else a gather or scatter.
 
 Expressions never branch. Both sides of a `select` are evaluated, and the conditions only mask the loads under them.
 """
@@ -14,9 +14,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilecore.errors import InternalError
-from tilecore.ir import Address, Atomic, Buffer, Const, DType, Expr, Load, Op, Scope, Var, build
+from tilecore.ir import Address, Buffer, Const, DType, Expr, Load, Op, Scope, Var, build
 from tilecore.ir.dtypes import INT64
 from tilecore.ir.linear import Linear
+from tilecore_cpu.codegen import runs
 from tilecore_cpu.codegen.arithmetic import Arithmetic
 from tilecore_cpu.codegen.assembly import Function, Value, constant, register_type, size_of
 from tilecore_cpu.machine import CACHE_LINE, Machine
@@ -24,9 +25,6 @@ from tilecore_cpu.passes.offsets import wide_strides
 
 #: The bytes of the widest vector. So many on either side of a tile may be read, by lanes that are off.
 MARGIN = 512
-
-_ORDERS = {"relaxed": "monotonic"}
-_ATOMIC_OPCODES = {"add": "add", "exchange": "xchg", "bit_and": "and", "bit_or": "or", "bit_xor": "xor"}
 
 #: The conditions, each with the value that it must have, under which an expression is needed.
 Need = tuple[tuple[Value, bool], ...]
@@ -74,7 +72,7 @@ class Frame:
     def _evaluate(self, expr: Expr, need: Need) -> Value:
         match expr:
             case Load(buffer, (offset,)):
-                return self._from_memory(self._load(buffer, offset, need), buffer.dtype)
+                return self.from_memory(self._load(buffer, offset, need), buffer.dtype)
             case Address(buffer, (offset,)):
                 return self.function.convert("ptrtoint", self._pointer(self._place(buffer, offset, need), need), "i64")
             case Op("select" | "and" | "or" as name, (condition, *sides)):
@@ -97,10 +95,10 @@ class Frame:
         parts += [self.active] if self.active else []
         return functools.reduce(functools.partial(self.function.binary, "and"), parts) if parts else None
 
-    def _from_memory(self, value: Value, dtype: DType) -> Value:
+    def from_memory(self, value: Value, dtype: DType) -> Value:
         return self.function.binary("icmp ne", value, 0) if dtype.kind == "bool" else value
 
-    def _to_memory(self, value: Value) -> Value:
+    def to_memory(self, value: Value) -> Value:
         return self.function.convert("zext", value, "i8") if value.element == "i1" else value
 
     def _varies(self, expr: Expr, need: Need) -> bool:
@@ -122,19 +120,19 @@ class Frame:
         first = self._first(place)
         return self.function.offset(first, place.element, self.value(place.spread, need)) if place.spread else first
 
+    def address(self, buffer: Buffer, offset: Expr) -> tuple[Value, Value | None]:
+        """An element's address in each lane and, if those are consecutive, the first of them."""
+        place = self._place(buffer, offset)
+        return self._pointer(place), self._first(place) if self._is_consecutive(place) else None
+
     def _is_consecutive(self, place: _Place) -> bool:
         return place.spread is not None and place.spread is self.lane and not place.base.lanes
 
-    def _pattern(self, place: _Place) -> list[int] | None:
-        """Each lane's offset, if those are fixed and close enough together to read all that lies between them."""
+    def _runs(self, place: _Place) -> list[runs.Run]:
+        """The few vectors in memory that hold the lanes' elements, if those lie in a fixed pattern."""
         if place.spread is None or not place.spread.pure or place.spread.free != {self.lane} or place.base.lanes:
-            return None
-        import numpy as np
-
-        from tilecore.ir import semantics
-
-        offsets = semantics.evaluate(place.spread, dict.fromkeys(place.spread.free, np.arange(self.lanes)))
-        return list(map(int, offsets)) if int(offsets.max()) - int(offsets.min()) < 4 * self.lanes else None
+            return []
+        return runs.covering(place.spread, self.lanes, self.machine.vector_bytes // size_of(place.element))
 
     def _load(self, buffer: Buffer, offset: Expr, need: Need) -> Value:
         fn, place = self.function, self._place(buffer, offset, need)
@@ -155,10 +153,8 @@ class Frame:
             return fn.load(self._harmless(self._first(place), mask), element, self.lanes)
         if consecutive:
             return fn.load(self._first(place), element, self.lanes, mask)
-        if mask is None and (pattern := self._pattern(place)):
-            low = min(pattern)
-            run = fn.load(fn.offset(self._first(place), element, low), element, max(pattern) - low + 1)
-            return fn.shuffle(run, [at - low for at in pattern])
+        if mask is None and (found := self._runs(place)):
+            return runs.load(fn, self._first(place), element, self.lanes, found)
         return fn.load(self._pointer(place, need), element, self.lanes, mask)
 
     def _harmless(self, pointer: Value, mask: Value | None) -> Value:
@@ -169,13 +165,16 @@ class Frame:
         return self.function.select(self.function.any(mask), pointer, zeros)
 
     def store(self, buffer: Buffer, offset: Expr, value: Value) -> None:
-        fn, place, value = self.function, self._place(buffer, offset), self._to_memory(value)
+        fn, place, value = self.function, self._place(buffer, offset), self.to_memory(value)
         if self._is_consecutive(place):
             first, value = self._first(place), fn.splat(value, self.lanes)
             if self.active and buffer.root in self.on_stack:  # LLVM keeps it in a register only if no store is masked
                 fn.store(first, fn.select(self.active, value, fn.load(first, place.element, self.lanes)))
             else:
                 fn.store(first, value, self.active)
+        elif self.machine.has_avx512 and (found := self._runs(place)) and runs.are_distinct(found):
+            # Only AVX-512 makes masked stores cheap.
+            runs.store(fn, self._first(place), fn.splat(value, self.lanes), self.active, found)
         elif (pointer := self._pointer(place)).lanes:
             fn.store(pointer, fn.splat(value, self.lanes), self.active)
         else:
@@ -193,60 +192,6 @@ class Frame:
             return constant(self.lanes - 1)
         bits = fn.resize(fn.emit(f"bitcast {self.active} to i{self.lanes}", f"i{self.lanes}"), "i64", signed=False)
         return fn.binary("sub", constant(63), fn.call("llvm.ctlz", [bits, "i1 true"], "i64"))
-
-    def atomic(self, stmt: Atomic) -> Value | None:
-        """Make the update of each lane that is on, and return the old values if they are wanted."""
-        fn, dtype, [offset] = self.function, stmt.buffer.dtype, stmt.indices
-        place, value = self._place(stmt.buffer, offset), self.value(stmt.value)
-        if self._is_consecutive(place) and stmt.buffer.scope is not Scope.GLOBAL:
-            old = self.value(Load(stmt.buffer, stmt.indices))
-            self.store(stmt.buffer, offset, self.arithmetic.combine(stmt.op, dtype, old, value))
-            return old
-        pointer = self._pointer(place)
-        if not self.lanes:
-            return self._update(stmt, pointer, value)
-        if not pointer.lanes and stmt.result is None and stmt.op != "exchange":
-            self._update(stmt, pointer, self._across_lanes(stmt.op, dtype, value))
-            return None
-        olds = fn.slot(place.element, self.lanes) if stmt.result else None
-        with fn.each_lane(self.active, self.lanes) as lane:
-            old = self._update(stmt, fn.extract(pointer, lane), fn.extract(value, lane))
-            if olds:
-                fn.store(fn.offset(olds, place.element, lane), self._to_memory(old))
-        return olds and self._from_memory(fn.load(olds, place.element, self.lanes), dtype)
-
-    def _across_lanes(self, op: str, dtype: DType, value: Value) -> Value:
-        fn, total = self.function, self.function.splat(value, self.lanes)
-        if self.active:
-            total = fn.select(self.active, total, self.value(build.identity(op, dtype)))
-        while half := total.lanes // 2:
-            parts = fn.shuffle(total, range(half)), fn.shuffle(total, range(half, 2 * half))
-            total = self.arithmetic.combine(op, dtype, *parts)
-        return fn.extract(total, constant(0))
-
-    def _update(self, stmt: Atomic, pointer: Value, value: Value) -> Value:
-        """One update. Only a tensor can be reached by another processor."""
-        fn, dtype, order = self.function, stmt.buffer.dtype, _ORDERS.get(stmt.order, stmt.order)
-        element = memory_type(dtype)
-
-        def updated(old: Value) -> Value:
-            return self._to_memory(self.arithmetic.combine(stmt.op, dtype, self._from_memory(old, dtype), value))
-
-        if stmt.buffer.scope is not Scope.GLOBAL:
-            old = fn.load(pointer, element)
-            fn.store(pointer, updated(old))
-        elif dtype.is_integer and stmt.op in _ATOMIC_OPCODES:
-            old = fn.emit(f"atomicrmw {_ATOMIC_OPCODES[stmt.op]} {pointer}, {value} {order}", element)
-        else:
-            word = f"i{8 * dtype.bytes}"
-            with fn.loop(fn.emit(f"load atomic {word}, {pointer} monotonic, align {dtype.bytes}", word)) as loop:
-                [expected] = loop.state
-                old = fn.convert("bitcast", expected, element)
-                new = fn.convert("bitcast", updated(old), word)
-                pair = fn.emit(f"cmpxchg {pointer}, {expected}, {new} {order} monotonic", f"{{{word}, i1}}")
-                loop.state[0] = fn.emit(f"extractvalue {pair}, 0", word)
-                loop.require(fn.binary("icmp ne", loop.state[0], expected))
-        return self._from_memory(old, dtype)
 
     def corner(self, buffer: Buffer, starts: Sequence[Expr]) -> Value:
         """The address of an element of a buffer that still has its axes."""

@@ -25,7 +25,7 @@ from tilecore.ir import (
     build,
 )
 from tilecore.ir.dtypes import FLOAT64, INT64
-from tilecore_cpu.codegen import products
+from tilecore_cpu.codegen import atomics, products
 from tilecore_cpu.codegen.assembly import Value, constant, constants, register_type
 from tilecore_cpu.codegen.frames import Frame, memory_type
 from tilecore_cpu.nodes import Lanes, Multiply, Prefetch, Transpose
@@ -53,7 +53,7 @@ class Writer:
             case Store(buffer, (offset,), value):
                 frame.store(buffer, offset, frame.value(value))
             case Atomic(result=result):
-                if (old := frame.atomic(stmt)) and result:
+                if (old := atomics.update(stmt, frame)) and result:
                     frame.vars[result] = old
             case MakeTensor(buffer, address):
                 frame.pointers[buffer] = self.function.convert("inttoptr", frame.value(address), "ptr")

@@ -83,7 +83,7 @@ def reaches(body: Body, var: Var, extent: Expr, count: int, facts: Facts) -> dic
         if terms in ({}, {lane: 1}, {build.cast(lane, INT64): 1}):
             return Reach.CONSECUTIVE if terms else Reach.SAME
         near = all(term.pure and term.free == {lane} and abs(factor) <= 4 for term, factor in terms.items())
-        return Reach.PATTERN if near and access.mode is Mode.READ else Reach.SCATTERED
+        return Reach.PATTERN if near and access.mode is not Mode.UPDATE else Reach.SCATTERED
 
     return {access: reach(access) for access in accesses(body) if access.indices is not None}
 

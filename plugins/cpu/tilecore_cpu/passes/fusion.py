@@ -13,6 +13,7 @@ from tilecore.ir import (
     Atomic,
     Body,
     Buffer,
+    Const,
     Expr,
     For,
     If,
@@ -71,14 +72,31 @@ def _normalized(stmt: Stmt, dependences: Dependences) -> Body:
     if isinstance(stmt, Parallel):
         axes = {var: extent for var, extent in zip(stmt.vars, stmt.extents, strict=True) if static(extent) != 1}
         body = visit.substitute(stmt.body, {var: build.const(0, var.dtype) for var in stmt.vars if var not in axes})
+        while axes and (inner := _sole_loop(body)) and _is_parallel(inner, dependences):
+            axes[inner.var], body = inner.extent, inner.body
         return (Parallel(tuple(axes), tuple(axes.values()), body, loc=stmt.loc),) if axes else body
     stmt = visit.map_bodies(stmt, lambda inner: _fused(inner, dependences))
-    if isinstance(stmt, For) and dependences.facts.range(stmt.extent)[1] >= _FEWEST_TRIPS:
-        if all(isinstance(each, Let | Store | If | Alloc) for each in visit.walk(stmt.body)):
-            found = _outer_accesses(stmt)
-            if dependences.aligned(found, found, [stmt.var], bound_within(stmt.body)):
-                return (Parallel((stmt.var,), (stmt.extent,), stmt.body, loc=stmt.loc),)
+    is_long = isinstance(stmt, For) and dependences.facts.range(stmt.extent)[1] >= _FEWEST_TRIPS
+    if is_long and isinstance(stmt, For) and _is_parallel(stmt, dependences):
+        return (Parallel((stmt.var,), (stmt.extent,), stmt.body, loc=stmt.loc),)
     return (stmt,)
+
+
+def _sole_loop(body: Body) -> For | None:
+    """The loop of constant extent that is all of a body. Conditions around it move inside."""
+    match body:
+        case (For(_, Const()) as loop,):
+            return loop
+        case (If(condition, then, ()) as branch,) if condition.pure and (inner := _sole_loop(then)):
+            return attrs.evolve(inner, body=(attrs.evolve(branch, then=inner.body),))
+    return None
+
+
+def _is_parallel(loop: For, dependences: Dependences) -> bool:
+    if not all(isinstance(each, Let | Store | If | Alloc) for each in visit.walk(loop.body)):
+        return False
+    found = _outer_accesses(loop)
+    return dependences.aligned(found, found, [loop.var], bound_within(loop.body))
 
 
 def _fused(body: Body, dependences: Dependences) -> Body:

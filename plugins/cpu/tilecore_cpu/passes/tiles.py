@@ -72,7 +72,7 @@ def _lowered(kernel: Kernel, launch: Launch, machine: Machine) -> Body:
             case Reduce():
                 return _reduction(stmt)
             case Scan():
-                return _scan(stmt)
+                return _scan(stmt, machine)
             case Gemm(a, b, c):
                 if launch.threads > 1 and any(tile.buffer.scope is Scope.LOCAL for tile in (a, b, c)):
                     raise UnsupportedError("T.gemm needs shared tiles or fragments, and not locals", stmt.loc)
@@ -124,18 +124,34 @@ def _reduction(stmt: Reduce) -> Body:
     return _loop(total.shape, start), _loop(stmt.src.shape, update), *_copy(Copy(total, stmt.dst))
 
 
-def _scan(stmt: Scan) -> Body:
-    axis, dims = stmt.axis, stmt.dst.dims
-    line, step = _tile(stmt.dst, "scan", stmt.dst.buffer.dtype), Var("step", INT32)
-    before = build.sub(dims[axis] - 1, step) if stmt.reverse else step
-    now = build.add(before, -1 if stmt.reverse else 1)
+def _scan(stmt: Scan, machine: Machine) -> Body:
+    """Each element takes in the finished one that lies a window before it.
 
-    def advance(*rest: Var) -> Stmt:
-        last, this = ((*rest[:axis], at, *rest[axis:]) for at in (before, now))
-        return tile_ops.store(line, this, build.op(stmt.op, tile_ops.load(line, last), tile_ops.load(line, this)))
+    Along the last axis the window is a vector, so each element first gathers its own window, by doubling.
+    """
+    axis, dims, dtype = stmt.axis, stmt.dst.dims, stmt.dst.buffer.dtype
+    length, (line, spare) = dims[axis], (_tile(stmt.dst, "scan", dtype) for _ in range(2))
+    window = machine.lanes if length > 1 and math.prod(dims[axis + 1 :]) == 1 else 1
 
-    steps = For(step, build.const(dims[axis] - 1), (_loop(dims[:axis] + dims[axis + 1 :], advance),))
-    return *_copy(Copy(stmt.src, line)), steps, *_copy(Copy(line, stmt.dst))
+    def taking_in(distance: int, source: Region, target: Region, start: Expr, count: int) -> Parallel:
+        def step(*position: Var) -> Stmt:
+            at = build.add(start, position[axis])
+            back = build.add(at, distance if stmt.reverse else -distance)
+            this, that = ((*position[:axis], index, *position[axis + 1 :]) for index in (at, back))
+            own, exists = tile_ops.load(source, this), build.all_of([build.le(0, back), build.lt(back, length)])
+            value = build.select(exists, build.op(stmt.op, tile_ops.load(source, that), own), own)
+            return If(build.lt(at, length), (tile_ops.store(target, this, value),))
+
+        return _loop((*dims[:axis], count, *dims[axis + 1 :]), step)
+
+    steps = list(_copy(Copy(stmt.src, line)))
+    for doubling in range(max(min(window, length) - 1, 0).bit_length()):
+        steps.append(taking_in(1 << doubling, line, spare, build.ZERO, length))
+        line, spare = spare, line
+    trip, trips = Var("step", INT32), -(-length // window) - 1
+    start = build.mul(build.sub(trips - 1, trip) if stmt.reverse else build.add(trip, 1), window)
+    steps.append(For(trip, build.const(trips), (taking_in(window, line, line, start, window),)))
+    return *steps, *_copy(Copy(line, stmt.dst))
 
 
 def _panel_vectors(vectors: int, machine: Machine) -> int:

@@ -1,0 +1,59 @@
+"""Loads and stores whose lanes lie in a fixed pattern, as a few whole vectors and shuffles.
+
+With four lanes at offsets 0, 2, 4 and 6, and vectors of four elements, one run holds elements 0 to 3 and the other 3 to
+6. No run passes the least or the greatest offset, so none reads outside the tensor.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilecore.ir import Expr
+from tilecore_cpu.codegen.assembly import Function, Value, constants
+
+
+class Run(NamedTuple):
+    start: int
+    length: int
+    places: dict[int, int]  # by lane, its element's position in the run
+
+
+def covering(spread: Expr, lanes: int, longest: int) -> list[Run]:
+    """The runs for offsets that depend on the lane alone, or none if there would be too many to pay."""
+    import numpy as np
+
+    from tilecore.ir import semantics
+
+    offsets = semantics.evaluate(spread, dict.fromkeys(spread.free, np.arange(lanes))).tolist()
+    left, end = dict(enumerate(offsets)), max(offsets) + 1
+    length, found = min(longest, 1 << (end - min(offsets)).bit_length() - 1), []
+    while left:
+        start = min(*left.values(), end - length)
+        found.append(Run(start, length, {lane: at - start for lane, at in left.items() if at < start + length}))
+        left = {lane: at for lane, at in left.items() if at >= start + length}
+    return found if 2 * len(found) <= lanes else []
+
+
+def load(fn: Function, first: Value, element: str, lanes: int, found: list[Run]) -> Value:
+    def picked(run: Run) -> Value:
+        vector = fn.load(fn.offset(first, element, run.start), element, run.length)
+        return fn.shuffle(vector, (run.places.get(lane, "poison") for lane in range(lanes)))
+
+    result = picked(found[0])
+    for run in found[1:]:
+        result = fn.shuffle(result, (lane + lanes * (lane in run.places) for lane in range(lanes)), picked(run))
+    return result
+
+
+def store(fn: Function, first: Value, value: Value, active: Value | None, found: list[Run]) -> None:
+    """The lanes must have different elements."""
+    for run in found:
+        owners = {at: lane for lane, at in run.places.items()}
+        order = [owners.get(at, 0) for at in range(run.length)]
+        mask = constants((int(at in owners) for at in range(run.length)), "i1")
+        mask = fn.binary("and", mask, fn.shuffle(active, order)) if active else mask
+        fn.store(fn.offset(first, value.element, run.start), fn.shuffle(value, order), mask)
+
+
+def are_distinct(found: list[Run]) -> bool:
+    return all(len(set(run.places.values())) == len(run.places) for run in found)
