@@ -17,7 +17,12 @@ _COMPARISONS = {"eq": ("oeq", "eq"), "ne": ("une", "ne"), "lt": ("olt", "{}lt"),
 _BITWISE = {"bit_and": "and", "bit_or": "or", "bit_xor": "xor", "and": "and", "or": "or"}
 _FLOAT_INTRINSICS = {
     **{name: name for name in ("sqrt", "fma", "floor", "ceil", "trunc", "copysign")},
-    **{"abs": "fabs", "round": "rint", "min": "minnum", "max": "maxnum", "nan_min": "minimum", "nan_max": "maximum"},
+    "abs": "fabs",
+    "round": "rint",
+    "min": "minnum",
+    "max": "maxnum",
+    "nan_min": "minimum",
+    "nan_max": "maximum",
 }
 
 

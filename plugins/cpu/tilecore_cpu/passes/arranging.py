@@ -108,9 +108,9 @@ def width(loop: Parallel, lanes: int, facts: Facts) -> int:
     simple = all(isinstance(stmt, Let | Store | If | Prefetch) or _is_update(stmt) for stmt in visit.walk(loop.body))
     for count in (4 * lanes, 2 * lanes) if simple else ():
         fits = size is None or size % count == 0 or size > 8 * count
-        if fits and work_of(loop.body) * count // lanes <= _MOST_WORK:
-            if max(reaches(loop.body, var, extent, count, facts).values(), default=0) <= Reach.CONSECUTIVE:
-                return count
+        light = fits and work_of(loop.body) * count // lanes <= _MOST_WORK
+        if light and max(reaches(loop.body, var, extent, count, facts).values(), default=0) <= Reach.CONSECUTIVE:
+            return count
     return narrowest(extent, lanes)
 
 

@@ -76,10 +76,11 @@ def _normalized(stmt: Stmt, dependences: Dependences) -> Body:
             axes[inner.var], body = inner.extent, inner.body
         return (Parallel(tuple(axes), tuple(axes.values()), body, loc=stmt.loc),) if axes else body
     stmt = visit.map_bodies(stmt, lambda inner: _fused(inner, dependences))
-    is_long = isinstance(stmt, For) and dependences.facts.range(stmt.extent)[1] >= _FEWEST_TRIPS
-    if is_long and isinstance(stmt, For) and _is_parallel(stmt, dependences):
-        return (Parallel((stmt.var,), (stmt.extent,), stmt.body, loc=stmt.loc),)
-    return (stmt,)
+    if not isinstance(stmt, For) or dependences.facts.range(stmt.extent)[1] < _FEWEST_TRIPS:
+        return (stmt,)
+    return (
+        Parallel((stmt.var,), (stmt.extent,), stmt.body, loc=stmt.loc) if _is_parallel(stmt, dependences) else stmt,
+    )
 
 
 def _sole_loop(body: Body) -> For | None:

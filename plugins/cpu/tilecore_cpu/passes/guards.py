@@ -9,7 +9,7 @@ import attrs
 from tilecore.context import PassContext, Phase
 from tilecore.ir import Atomic, Body, Buffer, Expr, If, Kernel, Let, Load, Scope, Stmt, Store, Var, build, visit
 from tilecore.ir.simplify import Facts
-from tilecore_cpu.passes.prepare import assign, variable
+from tilecore_cpu.passes.variables import assign, variable
 
 
 @attrs.frozen
@@ -28,10 +28,10 @@ def _limits(index: Expr, extent: Expr, facts: Facts) -> Iterator[Expr]:
     alike = index.dtype == extent.dtype
     narrow = alike and least < low and high < greatest and facts.range(extent)[1] < greatest
     compared, limit = (index, extent) if narrow else (build.widen(index), build.widen(extent))
-    if low < 0 or high == greatest:
-        if not (low >= 0 and alike and facts.proves(build.lt(index, extent))):
-            yield build.le(0, compared)
-    if not (alike and facts.proves(build.lt(index, extent))):
+    below = alike and facts.proves(build.lt(index, extent))
+    if low < 0 or (high == greatest and not below):
+        yield build.le(0, compared)
+    if not below:
         yield build.lt(compared, limit)
 
 

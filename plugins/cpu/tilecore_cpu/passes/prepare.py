@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import attrs
@@ -10,10 +9,12 @@ import attrs
 from tilecore import ir
 from tilecore.context import PassContext, Phase
 from tilecore.errors import UnsupportedError
-from tilecore.ir import Body, Buffer, Expr, Kernel, Launch, Load, Scope, Stmt, Var, build, visit
-from tilecore.ir.dtypes import BOOL, DType
+from tilecore.ir import Body, Expr, Kernel, Launch, Load, Scope, Stmt, Var, build, visit
+from tilecore.ir.dtypes import BOOL
 from tilecore.ir.linear import INDEX_TYPES, Linear
 from tilecore.ir.simplify import Facts
+from tilecore_cpu.passes.barriers import without_barriers
+from tilecore_cpu.passes.variables import assign, variable
 from tilecore_passes.simplifying import prune, simplified
 from tilecore_passes.uniformity import Uniformity, leaves_loop
 
@@ -28,7 +29,7 @@ _SHORT_LOOP = 32  # trips
 
 @attrs.frozen
 class Prepare:
-    """Threads run in lockstep here, and everything finishes at once, so barriers and waits simply go."""
+    """Everything finishes at once here, so asynchronous work needs no waits."""
 
     name = "cpu-prepare"
     phase = Phase.LOWER
@@ -41,13 +42,11 @@ def _prepared(kernel: Kernel, launch: Launch, ctx: PassContext) -> Body:
     if launch.sources:
         raise UnsupportedError("the target 'cpu' cannot run CUDA source (prelude, import_source)", launch.loc)
     body = visit.rewrite(launch.body, lambda stmt: _supported(stmt, ctx))
-    if any(isinstance(stmt, ir.Sync | ir.MakeTensor) for stmt in visit.walk(body)):
-        _check_lockstep(attrs.evolve(launch, body=body))
-        body = visit.rewrite(body, lambda stmt: () if isinstance(stmt, ir.Sync) else None)
+    _check_made_tensors(attrs.evolve(launch, body=body))
     if visit.find(body, ir.Jump):
         ended, declaration = variable("ended", BOOL, build.FALSE)
         body = (*declaration, *_without_jumps(body, _Exits(ended)))
-    body = _inlined(body, {})
+    body = without_barriers(attrs.evolve(launch, body=prune(_inlined(body, {}))))
     return prune(simplified(body, Facts.of(kernel, attrs.evolve(launch, body=body))))
 
 
@@ -70,44 +69,12 @@ def _supported(stmt: Stmt, ctx: PassContext) -> visit.Replacement:
     return None
 
 
-def _check_lockstep(launch: Launch) -> None:
-    """Branches run one after another, so two that some threads each take cannot meet at a barrier."""
-    uniformity = Uniformity.of(launch)
-
-    def reaching_out(body: Body, size: int) -> Iterator[ir.Sync]:
-        return (sync for sync in visit.find(body, ir.Sync) if (sync.count or launch.threads) > size)
-
-    roles = visit.find(launch.body, ir.Threads)
-    rivals = [
-        (reaching_out(a.body, a.count), reaching_out(b.body, b.count))
-        for a in roles
-        for b in roles
-        if a.first + a.count <= b.first
-    ]
-    branches = [stmt for stmt in visit.find(launch.body, ir.If) if uniformity.varies(stmt.condition)]
-    rivals += [(reaching_out(stmt.then, 0), reaching_out(stmt.otherwise, 0)) for stmt in branches]
-    for first, second in rivals:
-        numbers = {sync.barrier or build.ZERO for sync in first}
-        for sync in second:
-            if (sync.barrier or build.ZERO) in numbers:
-                raise UnsupportedError(
-                    "the target 'cpu' cannot run branches that wait for each other at a barrier; "
-                    "end both branches before the barrier, and open them again after it",
-                    sync.loc,
-                )
-    for stmt in visit.find(launch.body, ir.MakeTensor):
-        if any(map(uniformity.varies, stmt.buffer.shape + (stmt.buffer.strides or ()))):
-            raise UnsupportedError("the target 'cpu' cannot make a tensor whose shape differs by thread", stmt.loc)
-
-
-def variable(name: str, dtype: DType, value: build.Value, scope: Scope = Scope.LOCAL) -> tuple[Load, Body]:
-    """A new variable: how to read it, and the statements that declare it."""
-    read = Load(Buffer(name, (), dtype, scope), ())
-    return read, (ir.Alloc(read.buffer), assign(read, value))
-
-
-def assign(target: Load, value: build.Value) -> ir.Store:
-    return ir.Store(target.buffer, target.indices, build.cast(value, target.dtype))
+def _check_made_tensors(launch: Launch) -> None:
+    if made := visit.find(launch.body, ir.MakeTensor):
+        uniformity = Uniformity.of(launch)
+        for stmt in made:
+            if any(map(uniformity.varies, stmt.buffer.shape + (stmt.buffer.strides or ()))):
+                raise UnsupportedError("the target 'cpu' cannot make a tensor whose shape differs by thread", stmt.loc)
 
 
 class _Exits(NamedTuple):

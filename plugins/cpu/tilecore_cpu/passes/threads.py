@@ -27,7 +27,7 @@ from tilecore_cpu.nodes import Multiply
 from tilecore_cpu.passes import warps
 from tilecore_cpu.passes.copies import private_locals, replicated
 from tilecore_cpu.passes.dependence import Access, Dependences, accesses, bound_within, own_accesses
-from tilecore_cpu.passes.prepare import assign, variable
+from tilecore_cpu.passes.variables import assign, variable
 from tilecore_passes.roles import rescoped
 from tilecore_passes.simplifying import prune
 from tilecore_passes.uniformity import Uniformity
@@ -149,9 +149,9 @@ class _Lowering:
             return False
         if isinstance(stmt, ir.MakeTensor):
             return stmt.address.pure
-        if isinstance(stmt, ir.For | ir.While) and not self._is_per_thread(stmt):
-            if isinstance(stmt, ir.While) or not 0 < (ir.static(stmt.extent) or 0) <= _SHORT_LOOP:
-                return False
+        short = isinstance(stmt, ir.For) and 0 < (ir.static(stmt.extent) or 0) <= _SHORT_LOOP
+        if isinstance(stmt, ir.For | ir.While) and not short and not self._is_per_thread(stmt):
+            return False
         repeats = any(isinstance(each, ir.For | ir.While) for each in inner)
         earlier: list[Access] = []
         for each in inner:

@@ -48,6 +48,7 @@ from tilecore_cpu.passes.dependence import accesses, bound_within
 from tilecore_cpu.passes.guards import inside
 from tilecore_cpu.passes.offsets import Flattener
 from tilecore_passes import tile_ops
+from tilecore_passes.roles import conjuncts
 from tilecore_passes.simplifying import simplified
 
 _WIDEST_SPREAD = 1 << 20  # a term that may vary by more within a chunk, such as a loaded index, is not guessed at
@@ -115,9 +116,9 @@ class _Row:
             buffer = update.buffer
             ops = {access.op for access in found if not access.buffer or access.buffer.root is buffer.root}
             fixed = all(index.pure and changing.isdisjoint(index.free) for index in update.indices)
-            if buffer.scope is Scope.SHARED and fixed and ops == {update.op} and buffer.dtype.bits >= 8:
-                if inside(buffer, update.indices, self.facts) is build.TRUE:
-                    yield update
+            plain = buffer.scope is Scope.SHARED and buffer.dtype.bits >= 8
+            if plain and fixed and ops == {update.op} and inside(buffer, update.indices, self.facts) is build.TRUE:
+                yield update
 
     def body(self) -> Body:
         first, last = Var("lane", INT32), Var("lane", INT32)
@@ -178,23 +179,19 @@ def _combined(op: str, total: Expr, value: Expr) -> Expr:
     return build.op(op, total, value)
 
 
-def _conjuncts(condition: Expr) -> Iterator[Expr]:
-    if isinstance(condition, Op) and condition.name == "and":
-        for part in condition.args:
-            yield from _conjuncts(part)
-    else:
-        yield condition
-
-
 def _bounds(body: Body) -> Iterator[Expr]:
     """The conditions that most chunks are likely to meet in every lane: those that guard a tensor, or have no else."""
     for stmt in visit.walk(body):
         if isinstance(stmt, If) and not stmt.otherwise:
-            yield from _conjuncts(stmt.condition)
+            yield from conjuncts(stmt.condition)
         for expr in visit.subexpressions(visit.operands(stmt), lambda expr: not expr.pure):
-            if isinstance(expr, Op) and expr.name == "select" and expr.args[2].pure:
-                if any(load.buffer.scope is Scope.GLOBAL for load in visit.loads([expr.args[1]])):
-                    yield from _conjuncts(expr.args[0])
+            match expr:
+                case Op("select", (condition, value, otherwise)) if otherwise.pure and _reads_tensor(value):
+                    yield from conjuncts(condition)
+
+
+def _reads_tensor(expr: Expr) -> bool:
+    return any(load.buffer.scope is Scope.GLOBAL for load in visit.loads([expr]))
 
 
 def _for_all(condition: Expr, changing: set[Var], facts: Facts) -> Expr | None:

@@ -20,7 +20,7 @@ from tilecore.ir import (
     build,
 )
 from tilecore.ir.dtypes import BOOL, INT32, UINT32
-from tilecore_cpu.passes.prepare import assign, variable
+from tilecore_cpu.passes.variables import assign, variable
 from tilecore_passes.walking import WARP
 
 
