@@ -1,17 +1,11 @@
 """A matrix product in the shape that is fastest on Hopper, written out at the Machine level."""
 
-from machine_ir import block, kernel, local, loop, make, shared, tensor, thread, when
+from machine_ir import block, kernel, local, loop, make, shared, tensor, tensor_map, thread, when
 
 from tilecore import ir
-from tilecore.ir import build
 from tilecore_cuda import isa
 
 ROLLED = ir.LoopKind.ROLLED
-
-
-def tensor_map(array, columns, rows, box, swizzle=128):
-    pitch = build.shape_of([columns * array.buffer.dtype.bytes])
-    return isa.TensorMap(array.buffer, build.shape_of([columns, rows]), pitch, box, swizzle)
 
 
 def hopper_matmul(m, n, k, stages=2):

@@ -12,7 +12,7 @@ from tilecore.backend import Artifact, Binary, Signature
 from tilecore.context import PassContext, Target
 from tilecore.ir import build, semantics, visit
 from tilecore.ir.dtypes import DTYPES
-from tilecore_cuda import codegen, sim
+from tilecore_cuda import codegen, isa, sim
 from tilecore_cuda.toolchains import Nvrtc
 
 on_both = pytest.mark.parametrize("device", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -117,6 +117,11 @@ def shared(name, count, dtype):
 
 def local(name, count, dtype):
     return _array(name, count, dtype, ir.Scope.LOCAL)
+
+
+def tensor_map(array, columns, rows, box, swizzle=128):
+    pitch = build.shape_of([columns * array.buffer.dtype.bytes])
+    return isa.TensorMap(array.buffer, build.shape_of([columns, rows]), pitch, box, swizzle)
 
 
 thread, block = var("thread"), var("block")

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hand_lowered import ROLLED, hopper_matmul, tensor_map
+from hand_lowered import ROLLED, hopper_matmul
 from machine_ir import (
     block,
     compiled,
@@ -15,6 +15,7 @@ from machine_ir import (
     run,
     shared,
     tensor,
+    tensor_map,
     thread,
     var,
     when,

@@ -3,7 +3,7 @@
 from hypothesis import strategies
 
 from . import control_steps, indirect_steps, thread_steps, tile_steps
-from .writer import Profile, Writer
+from .writer import EXACT, Profile, Writer
 
 _TILE_STEPS = {
     tile_steps.reload: 2, tile_steps.save: 2, tile_steps.copy: 4, tile_steps.copy_part: 2, tile_steps.fill: 1,
@@ -20,6 +20,9 @@ _OTHER_STEPS = {
     indirect_steps.counted_while: 1, indirect_steps.output_tiles: 2, indirect_steps.pinned_layout: 2,
     indirect_steps.thread_shares: 1,
 }  # fmt: skip
+_NOT_ON_ASCEND = (
+    control_steps.role, thread_steps.shuffle, thread_steps.atomic_element, indirect_steps.thread_shares,
+)  # fmt: skip
 
 PROFILES = {
     "full": Profile(_TILE_STEPS | _OTHER_STEPS),
@@ -30,6 +33,18 @@ PROFILES = {
         products=(("float16", "float32"), ("float16", "float32"), ("float32", "float32")),
         irregular=False,
     ),
+    # All that an Ascend chip can do: it has no warps, no 8-bit or 64-bit floats, and only sums as atomic updates.
+    "ascend": Profile(
+        {step: weight for step, weight in (_TILE_STEPS | _OTHER_STEPS).items() if step not in _NOT_ON_ASCEND},
+        dtypes=tuple(dtype for dtype in EXACT if not dtype.startswith(("float8", "float64"))),
+        products=(
+            *[("float16", "float32")] * 3,
+            ("bfloat16", "float32"),
+            ("float32", "float32"),
+            ("float16", "float16"),
+            ("int8", "int32"),
+        ),
+    ),  # fmt: skip
 }
 
 _TENSOR_CORE_EXTENTS = (

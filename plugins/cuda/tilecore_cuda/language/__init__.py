@@ -1,7 +1,7 @@
-"""The names that the CUDA plugin adds to `tilecore.language`: hand-scheduled Hopper code, and packed pairs."""
+"""The names that the CUDA plugin adds to `tilecore.language`, for hand-scheduled Hopper code."""
 
-from tilecore_cuda.language import barriers, launches, overlap, pairs
+from tilecore_cuda.language import barriers, launches, overlap
 
-INTRINSICS: dict[str, object] = barriers.NAMES | launches.NAMES | overlap.NAMES | pairs.NAMES
+INTRINSICS: dict[str, object] = barriers.NAMES | launches.NAMES | overlap.NAMES
 
 __all__ = ["INTRINSICS"]

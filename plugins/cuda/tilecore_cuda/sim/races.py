@@ -161,12 +161,13 @@ class _History:
         if len(rest := result.nonzero()[0]):
             blocks = int(self.home.max()) + 1
             keys = self.clock_of[self.knows[b[rest]], thread[rest]] * blocks + home[rest]
-            distinct = np.unique(keys)
+            present = np.bincount(keys) > 0
+            distinct = present.nonzero()[0]
             found = [self.clocks[key // blocks].get(key % blocks) for key in distinct.tolist()]
             if (some := next((times for times in found if times is not None), None)) is not None:
                 blank = np.zeros_like(some)
                 times = np.stack([blank if times is None else times for times in found])
-                result[rest] = times[distinct.searchsorted(keys), plane[rest], agent[rest]] < end[rest]
+                result[rest] = times[(present.cumsum() - 1)[keys], plane[rest], agent[rest]] < end[rest]
         return result
 
     def find_race(self) -> tuple[int, int] | None:

@@ -90,9 +90,8 @@ class Registers:
             values, doubts, at = found
             values[at], doubts[at] = value, 0
             if self.unfenced is not None:
-                self.unfenced[strand.lanes if type(index) is int else strand.threads, index * values.itemsize // 4] = (
-                    True
-                )
+                rows = strand.lanes if type(index) is int else strand.threads
+                self.unfenced[rows, index * values.itemsize // 4] = True
                 self.last_write = site
         return bool(found)
 

@@ -1,0 +1,88 @@
+"""What the generator prints compiles, for every operation and type, and to the instructions that were meant."""
+
+import pytest
+from machine_ir import compiled, context, kernel, local, loop, make, op, raw, shared, tensor, thread, var
+
+from tilecore import ir
+from tilecore.context import FAST_MATH
+from tilecore.errors import UnsupportedError
+from tilecore.ir import build
+from tilecore.ir.dtypes import DTYPES
+from tilecore.ir.ops import COMBINERS, OPS
+from tilecore_cuda import codegen, isa
+
+TYPES = [dtype for dtype in DTYPES.values() if dtype != "handle"]
+#: The types that are spelt differently before Hopper.
+OLDER = [DTYPES[name] for name in ("bfloat16", "float8_e5m2")]
+#: Each family's longer functions come from one library, which is slow to compile for every type.
+LIBRARY = {name for name, info in OPS.items() if not info.exact} | {"fmod"}
+
+
+def everything_on(dtype, outputs):
+    x, staged = tensor(f"X_{dtype}", 64, dtype), shared(f"staged_{dtype}", 64, dtype)
+    a, b, got = raw(x[thread]), raw(x[thread + 32]), var("got", dtype)
+    names = [name for name, info in OPS.items() if info.meaning and dtype.kind in info.kinds]
+    names = [name for name in names if name not in LIBRARY or dtype in ("float32", "float64") or name == "exp"]
+    values = [build.op(name, *(a, b, a)[: OPS[name].arity]) for name in names]
+    values += [build.cast(a, result) for result in TYPES] + [build.const(1, dtype), got.expr]
+    values += [build.bitcast(a, result) for result in TYPES if result.bits == dtype.bits]
+    body = [make(ir.Shuffle, got, "xor", a, 1)]
+    body += [outputs[value.dtype].set(thread + 32 * row, value) for row, value in enumerate(values)]
+    for combiner in ("exchange", *(name for name in COMBINERS if dtype.kind in OPS[name].kinds)):
+        body += [
+            make(ir.Atomic, combiner, x, (thread,), b),
+            make(ir.Atomic, combiner, staged, (1,), b, var("old", dtype)),
+        ]
+    return x, body
+
+
+@pytest.mark.parametrize(("arch", "dtype"), [*(("sm_90a", t) for t in TYPES), *(("sm_80", t) for t in OLDER)])
+def test_every_operation_compiles(arch, dtype):
+    outputs = {result: tensor(f"Y_{result}", 4096, result) for result in TYPES}
+    x, body = everything_on(dtype, outputs)
+    assert compiled(kernel([x, *outputs.values()], body), context(arch)).contents.startswith(b"\x7fELF")
+
+
+def text_of(params, body, **fields):
+    program, ctx = kernel(params, body), context(**fields)
+    assert compiled(program, ctx).resources["stack_bytes"] == 0
+    return codegen.generate(program, ctx).text
+
+
+def test_only_fast_math_approximates():
+    x = tensor("X", 32, "float32")
+    body = [x.set(thread, op("div", op("exp2", x[thread]), x[thread]))]
+    assert "approx" not in text_of([x], body)
+    fast = text_of([x], body, options=ir.FrozenMap({FAST_MATH.key: True}))
+    assert "ex2.approx.ftz.f32" in fast and "rcp.approx.ftz.f32" in fast
+
+
+@pytest.mark.parametrize(("dtype", "form"), [("float16", "f16x2"), ("bfloat16", "bf16x2"), ("float8_e4m3fn", "e4m3x2")])
+def test_pairs_convert_at_once_and_vectors_stay_in_registers(dtype, form):
+    x, y, wide, narrow = (
+        tensor("X", 512, "float32"),
+        tensor("Y", 512, dtype),
+        local("a", 16, "float32"),
+        local("b", 16, dtype),
+    )
+    body = [
+        make(ir.Move, wide.at(), x.at(thread * 16), 16),
+        loop(8, lambda i: [make(isa.PackPair, narrow.at(2 * i), wide[2 * i], wide[2 * i + 1])]),
+        make(ir.Move, y.at(thread * 16), narrow.at(), 16),
+    ]
+    text = text_of([x, y], body)
+    assert f"{form}.f32" in text and "*(uint4*)(Y_" in text and "const float* __restrict__ X_" in text
+
+
+def test_an_instruction_that_the_target_lacks_is_refused_with_its_line():
+    stmt = make(isa.ClusterBarrier, "arrive")
+    with pytest.raises(UnsupportedError, match=rf"(?s)needs sm_90.*sm_80.*py:{stmt.loc.line}"):
+        codegen.generate(kernel([], [stmt]), context("sm_80"))
+
+
+def test_names_and_messages_cannot_reach_the_code():
+    x, y = tensor("int", 32, "int32"), tensor("größe*/ ;", 32, "int32")
+    message = '"); __trap(); //\n%s\\'
+    body = [y.set(thread, x[thread]), make(ir.Assert, x[0] < 1, message), ir.Print((message, thread.expr))]
+    program = kernel([x, y], body)
+    assert compiled(program) and '"); __trap' not in codegen.generate(program, context()).text
