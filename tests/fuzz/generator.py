@@ -44,7 +44,7 @@ PROFILES = {
             ("float16", "float16"),
             ("int8", "int32"),
         ),
-    ),  # fmt: skip
+    ),
 }
 
 _TENSOR_CORE_EXTENTS = (

@@ -60,6 +60,7 @@ CAPACITY = {
 UB_RESERVE = 8 * KIB
 STACK_BYTES = 16 * KIB  # for local arrays: half of the stack that the toolchain asks for
 MAX_CORES = 24
+DLPACK_DEVICE = 12  # kDLExtDev, which torch_npu reports
 
 BLOCK = 32  # bytes: every tile, and each of its rows, starts on a multiple
 FRACTAL_BYTES = 512  # the same for the cube core's tiles
@@ -87,5 +88,5 @@ def lanes(dtype: DType) -> int:
 
 
 def fractal(dtype: DType) -> int:
-    """What both extents of a cube core's operand are padded to a multiple of."""
-    return max(16, lanes(dtype))
+    """What both extents of a cube core's operand, or of its result, are padded to a multiple of."""
+    return 16 if dtype.is_float else lanes(INT8)

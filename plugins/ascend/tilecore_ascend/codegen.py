@@ -42,7 +42,7 @@ def generate(kernel: Kernel, ctx: PassContext) -> Source:
 
     head = ['#include "tilecore_pto.h"']
     values = visit.subexpressions(expr for stmt in visit.walk(code) for expr in visit.operands(stmt))
-    if any(node.dtype == BFLOAT16 for node in (*buffers, *values)):
+    if BFLOAT16 in {buffer.dtype for buffer in buffers} | {value.dtype for value in values}:
         head.append("TC_USES_BFLOAT16")
     if functions:
         head += ["", "#if TC_VECTOR", *(line for lines in functions.values() for line in lines), "#endif"]
@@ -179,7 +179,8 @@ class _LaunchPrinter:
             case ir.Jump("break" | "continue" as kind):
                 return kind
             case ir.Assert(condition, message):
-                return f"TC_ASSERT({self.expr(condition)}, {json.dumps(f'assertion failed: {message}', ensure_ascii=False)})"
+                text = json.dumps(f"assertion failed: {message}", ensure_ascii=False)
+                return f"TC_ASSERT({self.expr(condition)}, {text})"
             case isa.SetFlag(source, _, event) if stmt.crosses_cores:
                 return f"tc::signal_core<PIPE_{source.label}>({event})"
             case isa.WaitFlag(_, _, event) if stmt.crosses_cores:

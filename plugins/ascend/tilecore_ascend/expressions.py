@@ -5,23 +5,24 @@ from __future__ import annotations
 import collections
 import math
 import re
-import struct
 from collections.abc import Mapping, Set
+
+import numpy as np
 
 from tilecore.errors import InternalError
 from tilecore.ir import Buffer, Const, DType, Expr, Load, Op, Scope, Var, static, visit
-from tilecore.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64
+from tilecore.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32
 from tilecore_ascend import maths
-from tilecore_ascend.passes.frames import position
+from tilecore_passes import flattening
 
 _NARROW = {FLOAT16: "half", BFLOAT16: "bfloat"}
 _ATOM, _UNARY, _CHOICE = 20, 15, 2
 _INFIX = {
-    **{"mul": ("*", 13), "div": ("/", 13), "truncdiv": ("/", 13), "truncmod": ("%", 13)},
-    **{"add": ("+", 12), "sub": ("-", 12), "shl": ("<<", 11), "shr": (">>", 11)},
-    **{"lt": ("<", 9), "le": ("<=", 9), "eq": ("==", 8), "ne": ("!=", 8)},
-    **{"bit_and": ("&", 7), "bit_xor": ("^", 6), "bit_or": ("|", 5), "and": ("&&", 4), "or": ("||", 3)},
-}
+    "mul": ("*", 13), "div": ("/", 13), "truncdiv": ("/", 13), "truncmod": ("%", 13),
+    "add": ("+", 12), "sub": ("-", 12), "shl": ("<<", 11), "shr": (">>", 11),
+    "lt": ("<", 9), "le": ("<=", 9), "eq": ("==", 8), "ne": ("!=", 8),
+    "bit_and": ("&", 7), "bit_xor": ("^", 6), "bit_or": ("|", 5), "and": ("&&", 4), "or": ("||", 3),
+}  # fmt: skip
 _PREFIX = {"neg": "-", "bit_not": "~", "not": "!"}
 
 
@@ -40,13 +41,9 @@ def stored(value: str, dtype: DType) -> str:
 
 
 def _loaded(element: str, dtype: DType) -> str:
-    return (
-        f"tc::from_{_NARROW[dtype]}({element})"
-        if dtype in _NARROW
-        else f"bool({element})"
-        if dtype == BOOL
-        else element
-    )
+    if dtype in _NARROW:
+        return f"tc::from_{_NARROW[dtype]}({element})"
+    return f"bool({element})" if dtype == BOOL else element
 
 
 def _rounded(value: str, dtype: DType) -> str:
@@ -60,15 +57,7 @@ def _constant(const: Const) -> str:
     if dtype.is_float:
         if not math.isfinite(value):
             return '__builtin_nanf("")' if math.isnan(value) else "-" * (value < 0) + "__builtin_inff()"
-        texts = (repr(float(f"{value:.{digits}g}")) for digits in range(1, 10))
-        return (
-            next(
-                t
-                for t in texts
-                if abs(float(t)) < 3.4028235677e38 and struct.pack("f", float(t)) == struct.pack("f", value)
-            )
-            + "f"
-        )
+        return f"{np.float32(value)!s}f"
     if dtype.kind == "int" and value == dtype.limits[0] and dtype.bits >= 32:
         return f"INT{dtype.bits}_MIN"
     return str(value) if dtype == INT32 else f"{element_type(dtype)}({value}{'u' * (value >= 1 << 63)})"
@@ -104,13 +93,13 @@ class Expressions:
         return f"({text})" if strength < within else text
 
     def address(self, buffer: Buffer, indices: tuple[Expr, ...]) -> str:
-        return self.advanced(buffer, position(buffer, indices))
+        return self.advanced(buffer, flattening.offset(buffer, indices))
 
     def advanced(self, buffer: Buffer, offset: Expr) -> str:
         return self.names[buffer] + ("" if static(offset) == 0 else f" + {self(offset, _INFIX['mul'][1])}")
 
     def element(self, buffer: Buffer, indices: tuple[Expr, ...]) -> str:
-        return f"{self.names[buffer]}[{self(position(buffer, indices))}]"
+        return f"{self.names[buffer]}[{self(flattening.offset(buffer, indices))}]"
 
     def _spell(self, expr: Expr) -> tuple[str, int]:
         match expr:
@@ -147,7 +136,10 @@ class Expressions:
         return _rounded(f"{value_type(dtype)}({self(x)})", dtype)
 
     def _operation(self, op: Op) -> tuple[str, int]:
-        name, may_trap = maths.native_name(op), op.name.startswith("trunc") and (static(op.args[-1]) or 0) <= 0
+        name = maths.native_name(op)
+        if op.dtype.kind == "uint":
+            name = name.replace("floor", "trunc")
+        may_trap = name.startswith("trunc") and (static(op.args[-1]) or 0) <= 0
         if name in _INFIX and not may_trap:
             symbol, strength = _INFIX[name]
             return f"{self(op.args[0], strength)} {symbol} {self(op.args[1], strength + 1)}", strength
@@ -156,7 +148,7 @@ class Expressions:
         function = f"tc::{name}"
         if maths.is_arithmetic(op) and name not in maths.NATIVE:
             function = self._define(op)
-        elif op.dtype == INT64 or op.dtype.bits < 32 and op.dtype.is_integer:
+        elif op.dtype.is_integer and op.dtype != INT32:
             function += f"<{value_type(op.dtype)}>"
         return f"{function}({', '.join(map(self, op.args))})", _ATOM
 

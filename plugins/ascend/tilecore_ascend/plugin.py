@@ -8,16 +8,17 @@ from tilecore.backend import Generator, Runtime, TargetKind, Toolchain
 from tilecore.context import Pass, PassContext, Target
 from tilecore.errors import TileError
 from tilecore.hooks import hookimpl
+from tilecore_ascend import chip
 
 TILECORE_API = 1
 
 _DEVICE, _SIMULATION = _KINDS = "ascend", "ascend-sim"
 _NAMES = ("a2", "a3", "910b", "910c", "910_93", "dav-2201", "dav-c220")
 _PASSES = (
-    *("lower-var-init", "simplify", "ascend-prepare", "ascend-assign-cube", "ascend-pad-rows", "ascend-double-buffer"),
-    *("ascend-place-memory", "ascend-lower-cube", "ascend-vectorize", "ascend-guard-scalars", "ascend-deal-blocks"),
-    *("ascend-place-flags", "ascend-split-cores"),
-)
+    "lower-var-init", "simplify", "privatize-fragments", "ascend-prepare", "ascend-assign-cube", "ascend-pad-rows",
+    "ascend-double-buffer", "ascend-place-memory", "ascend-lower-cube", "ascend-vectorize", "guard-bounds",
+    "ascend-finish-scalars", "lower-division", "ascend-deal-blocks", "ascend-place-flags", "ascend-split-cores",
+)  # fmt: skip
 
 
 def _resolve_arch(arch: str) -> str:
@@ -29,9 +30,8 @@ def _resolve_arch(arch: str) -> str:
 
 @hookimpl
 def tilecore_targets() -> Iterable[TargetKind]:
-    return TargetKind(_DEVICE, _PASSES, _resolve_arch, ("npu",), devices=(12,)), TargetKind(
-        _SIMULATION, _PASSES, _resolve_arch
-    )
+    device = TargetKind(_DEVICE, _PASSES, _resolve_arch, ("npu",), devices=(chip.DLPACK_DEVICE,))
+    return device, TargetKind(_SIMULATION, _PASSES, _resolve_arch)
 
 
 @hookimpl
@@ -42,7 +42,7 @@ def tilecore_passes(target: Target) -> Iterable[Pass]:
 
     return (
         *(prepare.Prepare(), cube.AssignCube(), memory.PadRows(), memory.DoubleBuffer(), memory.PlaceMemory()),
-        *(products.LowerCube(), vectorize.Vectorize(), scalars.GuardScalars(), scalars.DealBlocks()),
+        *(products.LowerCube(), vectorize.Vectorize(), scalars.FinishScalars(), scalars.DealBlocks()),
         *(flags.PlaceFlags(), cores.SplitCores()),
     )
 

@@ -13,11 +13,10 @@ from tilecore.backend import Artifact
 from tilecore.errors import TileError
 from tilecore.ir import Buffer, DType, Var
 from tilecore.ir.dtypes import FLOAT32
-from tilecore_ascend import chip, compilers
+from tilecore_ascend import compilers
+from tilecore_ascend.chip import DLPACK_DEVICE, MAX_CORES
 from tilecore_native import arrays, binding
 from tilecore_native.arrays import Array, Device
-
-DEVICE_KIND = 12  # DLPack's kDLExtDev, which torch_npu reports
 
 
 def word_of(param: Buffer | Var, values: dict[Any, Any]) -> int:
@@ -33,7 +32,7 @@ class _NpuTensors(arrays.Torch):
     def read(self, value: Any) -> Array:
         if not isinstance(value, self.torch.Tensor) or value.device.type != "npu":
             raise BufferError("it is not a torch tensor on an NPU")
-        dtype, device = str(value.dtype).removeprefix("torch."), Device(DEVICE_KIND, value.device.index)
+        dtype, device = str(value.dtype).removeprefix("torch."), Device(DLPACK_DEVICE, value.device.index)
         return Array(value.data_ptr(), tuple(value.shape), tuple(value.stride()), dtype, device, True, value)
 
     def allocator(self, dtype: DType, device: Device, alignment: int) -> arrays.Allocator:
@@ -58,13 +57,13 @@ def load(artifact: Artifact) -> Callable[..., Any]:
     torch, launch, params = importlib.import_module("torch"), _open(artifact).tc_launch, artifact.source.plan.params
     launch.argtypes, launch.restype = (ctypes.c_void_p, ctypes.c_uint32, ctypes.c_void_p), ctypes.c_int32
     bind = binding.Binder(
-        artifact.signature, DEVICE_KIND, lambda: Device(DEVICE_KIND, torch.npu.current_device()), _NpuTensors(torch)
+        artifact.signature, DLPACK_DEVICE, lambda: Device(DLPACK_DEVICE, torch.npu.current_device()), _NpuTensors(torch)
     )
 
     @functools.cache
     def cores(device: int) -> int:
         properties = torch.npu.get_device_properties(device)
-        return min(getattr(properties, "cube_core_num", chip.MAX_CORES), chip.MAX_CORES)
+        return min(getattr(properties, "cube_core_num", MAX_CORES), MAX_CORES)
 
     def entry(*args: Any) -> Any:
         call = bind(args)

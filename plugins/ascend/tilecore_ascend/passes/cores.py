@@ -14,6 +14,8 @@ from tilecore_passes.uniformity import leaves_loop
 
 @attrs.frozen
 class SplitCores:
+    """Give the cube core and the vector cores a program each."""
+
     name = "ascend-split-cores"
     phase = Phase.FINISH
     after = ("ascend-place-flags",)

@@ -35,6 +35,8 @@ _STORED_AS = {FLOAT32: (FLOAT32, FLOAT16, BFLOAT16), INT32: (INT32,)}
 
 @attrs.frozen
 class AssignCube:
+    """Keep the operands of products in L1 and their results in L0C, or pass them through a workspace."""
+
     name = "ascend-assign-cube"
     phase = Phase.LAYOUT
 
@@ -141,7 +143,8 @@ class _Operands:
             why = "depends on values that only the vector core has"
             why = why if dtype else f"has types that the cube core lacks (it takes {', '.join(chip.ACCUMULATORS)})"
             self.notes.append(ir.Note(AssignCube.name, f"the vector core does a product that {why}", gemm.loc))
-            return _by_vectors(gemm)
+            clear = ir.Let(Var("clear", gemm.clear.dtype), gemm.clear)
+            return clear, tile_ops.product(attrs.evolve(gemm, clear=clear.var))
         (before_a, a), (before_b, b) = self._staged(gemm.a, dtype, gemm), self._staged(gemm.b, dtype, gemm)
         return (*before_a, *before_b, attrs.evolve(gemm, a=a, b=b))
 
@@ -158,21 +161,6 @@ class _Operands:
 def _touched(stmt: Stmt) -> set[Buffer]:
     """The root buffers that a statement itself reads or writes."""
     return {effect.region.buffer.root for effect in visit.own_effects(stmt) if effect.region}
-
-
-def _by_vectors(gemm: Gemm) -> Body:
-    (i, j), k, dtype = tile_ops.counters(gemm.c.shape), Var("k", INT32), gemm.c.buffer.dtype
-    total = Buffer(f"{gemm.c.buffer.name}_sum", (), dtype, Scope.LOCAL)
-    a = build.cast(tile_ops.load(gemm.a, (k, i) if gemm.transpose_a else (i, k)), dtype)
-    b = build.cast(tile_ops.load(gemm.b, (j, k) if gemm.transpose_b else (k, j)), dtype)
-    clear = Var("clear", gemm.clear.dtype)
-    body = (
-        ir.Alloc(total),
-        ir.Store(total, (), build.select(clear, 0, tile_ops.load(gemm.c, (i, j)))),
-        ir.For(k, build.const(gemm.mnk[2]), (ir.Store(total, (), build.add(ir.Load(total, ()), build.mul(a, b))),)),
-        tile_ops.store(gemm.c, (i, j), ir.Load(total, ())),
-    )
-    return ir.Let(clear, gemm.clear), ir.Parallel((i, j), gemm.c.shape, body)
 
 
 class _Results:

@@ -19,6 +19,7 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import attrs
 
@@ -39,6 +40,8 @@ _CROSS_EVENTS = {Pipe.FIX: range(3), Pipe.CUBE_LOAD: range(3, 6), Pipe.STORE: ra
 
 @attrs.frozen
 class PlaceFlags:
+    """Order every two accesses that conflict, whichever pipes and cores make them."""
+
     name = "ascend-place-flags"
     phase = Phase.FINISH
 
@@ -345,6 +348,8 @@ def _write(items: list[_Item]) -> Iterator[Stmt]:
             yield isa.Barrier(item.pipe, loc=stmt.loc)
         yield from flags(isa.SetFlag, *item.carried)
         bodies = [tuple(_write(block)) for block in item.blocks]
-        names = ("then", "otherwise") if isinstance(stmt, ir.If) else ("body",)
-        yield attrs.evolve(stmt, **dict(zip(names, bodies, strict=False)))
+        parts: dict[str, Any] = dict(
+            zip(("then", "otherwise") if len(bodies) == 2 else ("body",), bodies, strict=False)
+        )
+        yield attrs.evolve(stmt, **parts)
         yield from flags(isa.WaitFlag, *item.carried) + flags(isa.SetFlag, *item.sets)

@@ -7,8 +7,7 @@ and `X[n, r + i, j]` is a window of the tensor, with `min(16, X.shape[1] - r)` v
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import attrs
@@ -20,6 +19,9 @@ from tilecore.ir.linear import Linear
 from tilecore.ir.simplify import Facts
 from tilecore_ascend import chip, isa
 from tilecore_ascend.isa import Form, Tile, Window
+from tilecore_passes.flattening import offset as offset_of
+from tilecore_passes.guards import as_index
+from tilecore_passes.roles import conjuncts
 
 
 class Steps(NamedTuple):
@@ -85,7 +87,7 @@ class Frame:
         return chip.round_up(self.capacity[1], chip.lanes(dtype))
 
     def steps(self, index: Expr) -> Steps | None:
-        moving, rest = Linear.of(self.facts.simplify(_as_index(index))).split(lambda term, _: self.varies(term))
+        moving, rest = Linear.of(self.facts.simplify(as_index(index))).split(lambda term, _: self.varies(term))
         factors: dict[Expr | None, int] = {_unwidened(term): factor for term, factor in moving.terms.items()}
         if len(factors) < len(moving.terms) or not factors.keys() <= set(self.vars):
             return None
@@ -99,7 +101,7 @@ class Frame:
     def restricted(self, condition: Expr) -> tuple[Frame, Expr] | None:
         """The top left corner where a condition holds, and whether there is one; None if that is not its shape."""
         valid, wholly = list(self.valid), []
-        for part in _conjuncts(condition):
+        for part in conjuncts(condition):
             if not self.varies(part):
                 wholly.append(part)
                 continue
@@ -114,11 +116,12 @@ class Frame:
         return attrs.evolve(corner, facts=self.facts.assuming(build.all_of([condition, exists]))), exists
 
     def is_within(self, buffer: Buffer, indices: Sequence[Expr]) -> bool:
-        return self.facts.proves(within(buffer, indices))
+        pairs = zip(map(as_index, indices), buffer.shape, strict=True)
+        return all(self.facts.proves(test) for at, extent in pairs for test in (build.le(0, at), build.lt(at, extent)))
 
-    def tile(self, buffer: Buffer, indices: Sequence[Expr]) -> Tile | None:
+    def tile(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Tile | None:
         """A UB buffer's elements as an operand, if they are consecutive along rows that each start a block."""
-        steps, lanes = self.steps(position(buffer, indices)), chip.lanes(buffer.dtype)
+        steps, lanes = self.steps(offset_of(buffer, indices)), chip.lanes(buffer.dtype)
         if steps is None or steps.col != 1 or self.facts.divisor(steps.start) % lanes:
             return None
         pitch = self.pitch(buffer.dtype) if self.row is None else steps.row
@@ -147,7 +150,7 @@ class Frame:
         if len(steps) < len(found):
             return None
         valid, early, inside = list(self.valid), [build.lift(0), build.lift(0)], []
-        for (start, row, col), index, extent in zip(steps, map(_as_index, indices), tensor.shape, strict=True):
+        for (start, row, col), index, extent in zip(steps, map(as_index, indices), tensor.shape, strict=True):
             if row == col == 0:
                 inside += [build.le(0, start), build.lt(start, extent)]
             elif (row, col) in ((1, 0), (0, 1)):
@@ -155,15 +158,15 @@ class Frame:
                 early[col] = self.facts.simplify(build.maximum(early[col], build.sub(0, start)))
             elif not self.facts.proves(build.all_of([build.le(0, index), build.lt(index, extent)])):
                 return None
-        rows, cols = ([build.const(each[axis]) for each in steps] for axis in (1, 2))
-        stride = valid[1] if self.row is None else self.facts.simplify(position(tensor, rows))
+        rows, cols = build.shape_of(each.row for each in steps), build.shape_of(each.col for each in steps)
+        stride = valid[1] if self.row is None else self.facts.simplify(offset_of(tensor, rows))
         moves = [(row, col) for _, row, col in steps if row or col]
         is_tiled = tensor.strides is None and moves == [(1, 0), (0, 1)]
-        if static(self.facts.simplify(position(tensor, cols))) != 1 or self.facts.range(stride)[0] >= 1 << 28:
+        if static(self.facts.simplify(offset_of(tensor, cols))) != 1 or self.facts.range(stride)[0] >= 1 << 28:
             return None
         if not (is_tiled or self.facts.proves(build.le(valid[1], stride))):
             return None
-        offset = self.facts.simplify(position(tensor, [each.start for each in steps]))
+        offset = self.facts.simplify(offset_of(tensor, tuple(each.start for each in steps)))
         window = Window(tensor, offset, stride, (valid[0], valid[1]))
         return Reach(window, self.facts.simplify(build.all_of(inside)), (early[0], early[1]))
 
@@ -173,33 +176,6 @@ def _unwidened(term: Expr) -> Expr:
         case ir.Op("cast", (inner,), "int64") if inner.dtype == INT32:
             return inner
     return term
-
-
-def _conjuncts(condition: Expr) -> Iterator[Expr]:
-    if isinstance(condition, ir.Op) and condition.name == "and":
-        for part in condition.args:
-            yield from _conjuncts(part)
-    else:
-        yield condition
-
-
-def _as_index(index: Expr) -> Expr:
-    return index if index.dtype in (INT32, INT64) else build.cast(index, INT32 if index.dtype.bits < 32 else INT64)
-
-
-def within(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
-    """Whether an element exists."""
-    pairs = zip(map(_as_index, indices), buffer.shape, strict=True)
-    return build.all_of(test for index, extent in pairs for test in (build.le(0, index), build.lt(index, extent)))
-
-
-def position(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
-    """How many elements lie before one, counted in 64 bits unless the buffer is known to be small."""
-    strides = build.strides_of(buffer)
-    sizes = [static(size) for size in (*buffer.shape, *strides)]
-    is_small = None not in sizes and max(buffer.nbytes, math.prod(buffer.dims)) < 1 << 31
-    widen = _as_index if is_small else lambda index: build.widen(_as_index(index))
-    return build.total(build.mul(widen(index), widen(stride)) for index, stride in zip(indices, strides, strict=True))
 
 
 def reach_of(region: ir.Region, dims: Sequence[int], facts: Facts) -> Reach | None:

@@ -14,6 +14,7 @@ from tilecore.ir import Body, Buffer, Kernel, Launch, Scope, Stmt, Var, build, s
 from tilecore_ascend import chip, isa
 from tilecore_ascend.chip import Space
 from tilecore_passes import lifetimes
+from tilecore_passes.options import NO_PIPELINING
 from tilecore_passes.uniformity import leaves_loop
 
 _FOR_TEMPORARIES = 32 * chip.KIB  # of UB, which is worth more than a second copy or an unshared address
@@ -64,6 +65,8 @@ class DoubleBuffer:
     phase = Phase.SCHEDULE
 
     def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
+        if ctx[NO_PIPELINING]:
+            return kernel
         notes: list[ir.Note] = []
         return visit.map_launch_bodies(kernel, lambda launch: self._double(launch.body, notes)).noting(notes)
 

@@ -1,8 +1,8 @@
-"""Refuse what the chip cannot do, and reduce the rest of the language to fewer forms."""
+"""What the chip cannot do, and simpler forms for the rest of the language."""
 
 from __future__ import annotations
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import attrs
 
@@ -11,8 +11,10 @@ from tilecore.context import PassContext, Phase
 from tilecore.errors import UnsupportedError
 from tilecore.ir import Body, Buffer, Expr, Kernel, Launch, Region, Scope, Stmt, Var, build, visit
 from tilecore_ascend import chip, maths
+from tilecore_ascend.passes.threads import without_threads
 from tilecore_passes import tile_ops
-from tilecore_passes.uniformity import Uniformity
+from tilecore_passes.expanding import apart
+from tilecore_passes.walking import Site, rewrite_at
 
 _STATEMENTS = (
     *(ir.Let, ir.Alloc, ir.Store, ir.Atomic, ir.If, ir.For, ir.While, ir.Jump, ir.Assume, ir.Assert),
@@ -31,7 +33,7 @@ _REFUSALS: dict[type[Stmt], tuple[str, str]] = {
 
 @attrs.frozen
 class Prepare:
-    """Afterwards a block is one thread, and no statement of it depends on there being others."""
+    """Refuse what the chip cannot do, and write threads, reductions and scans as parallel loops."""
 
     name = "ascend-prepare"
     phase = Phase.OPTIMIZE
@@ -40,7 +42,7 @@ class Prepare:
     def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
         for param in kernel.params:
             _check_dtype(param.dtype, param.name, getattr(param, "loc", None) or kernel.loc, ctx)
-        return visit.map_launch_bodies(kernel, lambda launch: _prepare(launch, ctx))
+        return visit.map_launch_bodies(kernel, lambda launch: _prepare(kernel, launch, ctx))
 
 
 def _refuse(what: str, remedy: str, loc: ir.Loc | None, ctx: PassContext) -> NoReturn:
@@ -53,18 +55,14 @@ def _check_dtype(dtype: ir.DType, holder: str, loc: ir.Loc | None, ctx: PassCont
         _refuse(f"a kernel with {dtype} ({holder}): the chip has no such type", remedy, loc, ctx)
 
 
-def _prepare(launch: Launch, ctx: PassContext) -> Body:
+def _prepare(kernel: Kernel, launch: Launch, ctx: PassContext) -> Body:
     if launch.sources or launch.cluster:
         _refuse("CUDA source or clusters", "Leave them out for this target", launch.loc, ctx)
-    launch = attrs.evolve(launch, body=_by_plugins(launch.body, ctx))
-    body = visit.rewrite(launch.body, _drop_scheduling)
+    body = visit.rewrite(_by_plugins(launch.body, ctx), _drop_scheduling)
     for stmt in visit.walk(body):
         _check_statement(stmt, ctx)
-    if launch.threads == 1:
-        body = visit.substitute(body, {launch.thread: build.ZERO})
-    else:
-        body = _as_one_thread(body, launch, Uniformity.of(launch), ctx)
-    return visit.rewrite(visit.rewrite(body, _separate_operands), _spell_out)
+    launch = attrs.evolve(launch, body=without_threads(attrs.evolve(launch, body=body), ctx))
+    return visit.rewrite(rewrite_at(launch.body, Site.of(kernel, launch), _separate_operands), _spell_out)
 
 
 def _by_plugins(body: Body, ctx: PassContext) -> Body:
@@ -112,39 +110,24 @@ def _check_atomic(stmt: Stmt, tensor: Buffer, ctx: PassContext) -> None:
     _refuse(f"this atomic update of {tensor.name}: {limit}", remedy, stmt.loc, ctx)
 
 
-def _as_one_thread(body: Body, launch: Launch, uniformity: Uniformity, ctx: PassContext) -> Body:
-    """Outside parallel loops every thread does the same, so once is enough, but for what adds up."""
-    result: list[Stmt] = []
-    for stmt in body:
-        is_parallel = isinstance(stmt, ir.Parallel)
-        varies = any(map(uniformity.varies, visit.operands(stmt))) or (isinstance(stmt, ir.Atomic) and stmt.result)
-        if varies or (is_parallel and launch.thread in visit.free_vars(stmt)):
-            what = "code that differs from thread to thread: the chip has no threads"
-            _refuse(what, f"{_AS_TILES}, or launch with threads=1", stmt.loc, ctx)
-        if isinstance(stmt, ir.Atomic):
-            stmt = ir.For(Var("thread", ir.dtypes.INT32), build.const(launch.threads), (stmt,), loc=stmt.loc)
-        elif not is_parallel:
-            stmt = visit.map_bodies(stmt, lambda inner: _as_one_thread(inner, launch, uniformity, ctx))
-        result.append(stmt)
-    return tuple(result)
-
-
-def _separate_operands(stmt: Stmt) -> visit.Replacement:
-    """A tile operation reads all of its source before it writes. Where the two may overlap, copy the source first."""
-    if not isinstance(stmt, ir.Copy | ir.Reduce | ir.Scan) or stmt.src.buffer.root is not stmt.dst.buffer.root:
-        return None
-    if stmt.src == stmt.dst:
-        return None
-    source = stmt.src.buffer
-    shape = [
-        extent if isinstance(extent, ir.Const) else source.shape[axis]
-        for axis, extent in zip(stmt.src.axes, stmt.src.shape, strict=True)
-    ]
-    if not all(isinstance(extent, ir.Const) for extent in shape):
-        raise UnsupportedError(f"a copy within {source.name} needs a constant size. Copy it tile by tile.", stmt.loc)
-    held = Buffer(f"{source.name}_copy", tuple(shape), source.dtype, Scope.SHARED, loc=stmt.loc)
-    region = attrs.evolve(build.whole(held), shape=stmt.src.shape)
-    return ir.Alloc(held), ir.Copy(stmt.src, region), attrs.evolve(stmt, src=region)
+def _separate_operands(stmt: Stmt, site: Site) -> visit.Replacement:
+    """A tile operation reads all of its sources before it writes. Where they may overlap, copy the source first."""
+    match stmt:
+        case ir.Copy():
+            return apart(stmt, site) or None
+        case ir.Reduce(_, src, dst) | ir.Scan(_, src, dst) if src != dst:
+            sources = {"src": src}
+        case ir.Gemm(a, b, dst):
+            sources = {"a": a, "b": b}
+        case _:
+            return None
+    copies = {
+        field: ir.Copy(src, build.whole(Buffer(f"{src.buffer.name}_held", src.shape, src.buffer.dtype, Scope.SHARED)))
+        for field, src in sources.items()
+        if src.buffer.root is dst.buffer.root
+    }
+    held: dict[str, Any] = {field: copy.dst for field, copy in copies.items()}
+    return (*copies.values(), attrs.evolve(stmt, **held))
 
 
 def _spell_out(stmt: Stmt) -> visit.Replacement:
@@ -152,13 +135,9 @@ def _spell_out(stmt: Stmt) -> visit.Replacement:
         case ir.Reduce(op, src, dst, axis, clear, absolute):
             position = tile_ops.counters(src.shape)
             value = build.cast(tile_ops.load(src, position), dst.buffer.dtype)
-            element = build.element(dst, position[:axis] + position[axis + 1 :])
-            update = ir.Atomic(
-                op,
-                dst.buffer,
-                element,
-                build.op("abs", value) if absolute and value.dtype.kind in ("int", "float") else value,
-            )
+            if absolute and value.dtype.kind in ("int", "float"):
+                value = build.op("abs", value)
+            update = ir.Atomic(op, dst.buffer, build.element(dst, position[:axis] + position[axis + 1 :]), value)
             start = (ir.Fill(dst, build.identity(op, dst.buffer.dtype)),) if clear else ()
             return (*start, ir.Parallel(position, src.shape, (update,)))
         case ir.Scan():

@@ -22,6 +22,8 @@ _HALF = chip.CAPACITY[Space.L0A] // 2  # the halves of L0A and L0B take turns, o
 
 @attrs.frozen
 class LowerCube:
+    """Multiply in slices that fit L0A and L0B."""
+
     name = "ascend-lower-cube"
     phase = Phase.LOWER
 

@@ -1,4 +1,4 @@
-"""Finish the scalar code: guard its accesses to tensors, and deal the grid's blocks out to the cores."""
+"""Finish the scalar code, and deal the grid's blocks out to the cores."""
 
 from __future__ import annotations
 
@@ -6,55 +6,33 @@ import attrs
 
 from tilecore import ir
 from tilecore.context import PassContext, Phase
-from tilecore.ir import Body, Expr, Kernel, Launch, Load, Op, Scope, Stmt, Var, build, static, visit
+from tilecore.ir import Body, Kernel, Launch, Load, Scope, Stmt, Var, build, static, visit
 from tilecore.ir.dtypes import INT32, INT64
 from tilecore.ir.simplify import Facts
-from tilecore_ascend.passes.frames import within
 from tilecore_passes.simplifying import prune, simplified
 
 
 @attrs.frozen
-class GuardScalars:
-    """Afterwards every access is in bounds, and only tensors have atomic updates."""
+class FinishScalars:
+    """A core has UB to itself, so an atomic update there is a plain one."""
 
-    name = "ascend-guard-scalars"
+    name = "ascend-finish-scalars"
     phase = Phase.LOWER
-    after = ("ascend-vectorize",)
+    after = ("guard-bounds",)
 
     def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
-        def guard(launch: Launch) -> Body:
-            facts = Facts.of(kernel, launch)
-            body = visit.rewrite(visit.rewrite_exprs(launch.body, _guard_load), _guard_update)
-            return visit.rewrite_exprs(prune(simplified(body, facts)), lambda expr: _truncating(expr, facts))
+        def finish(launch: Launch) -> Body:
+            return prune(simplified(visit.rewrite(launch.body, _plain_update), Facts.of(kernel, launch)))
 
-        return visit.map_launch_bodies(kernel, guard)
+        return visit.map_launch_bodies(kernel, finish)
 
 
-def _guard_load(expr: Expr) -> Expr | None:
-    if isinstance(expr, Load) and expr.buffer.scope is Scope.GLOBAL:
-        return build.select(within(expr.buffer, expr.indices), expr, 0)
-    return None
-
-
-def _guard_update(stmt: Stmt) -> visit.Replacement:
+def _plain_update(stmt: Stmt) -> visit.Replacement:
     match stmt:
-        case ir.Store(buffer, indices) | ir.Atomic(_, buffer, indices) if buffer.scope is Scope.GLOBAL:
-            return ir.If(within(buffer, indices), (stmt,))
-        case ir.Atomic(op, buffer, indices, value, result):
+        case ir.Atomic(op, buffer, indices, value, result) if buffer.scope is not Scope.GLOBAL:
             old = result or Var("old", buffer.dtype)
             new = value if op == "exchange" else build.op(op, old, value)
             return ir.Let(old, Load(buffer, indices)), ir.Store(buffer, indices, new)
-    return None
-
-
-def _truncating(expr: Expr, facts: Facts) -> Expr | None:
-    """C++'s own division serves where nothing is negative."""
-    if (
-        isinstance(expr, Op)
-        and expr.name in ("floordiv", "floormod")
-        and all(facts.range(a)[0] >= 0 for a in expr.args)
-    ):
-        return build.op(expr.name.replace("floor", "trunc"), *expr.args)
     return None
 
 
@@ -66,8 +44,9 @@ class DealBlocks:
     """
 
     name = "ascend-deal-blocks"
-    phase = Phase.LOWER
-    after = ("ascend-guard-scalars",)
+    phase = Phase.FINISH
+    after = ("lower-division",)
+    before = ("ascend-place-flags",)
 
     def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
         return visit.map_launches(kernel, _deal)

@@ -8,7 +8,7 @@ tile. An on-chip `Atomic` whose element does not move with a variable is a reduc
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import attrs
 
@@ -24,6 +24,7 @@ from tilecore_ascend.passes.frames import Frame
 from tilecore_ascend.passes.vector_values import NeedsSingleRows, Values, VectorEmitter, as_column, as_number
 from tilecore_passes import lifetimes, tile_ops
 from tilecore_passes.uniformity import leaves_loop
+from tilecore_passes.walking import Site, rewrite_at
 
 _LARGEST_FRAME, _SMALLEST_FRAME = 32768, 32  # elements
 _UNBOUNDED_FRAME = 1024  # along an axis whose extent has no known bound
@@ -32,16 +33,19 @@ _REDUCTIONS = {"add": "SUM", "max": "MAX", "min": "MIN"}
 
 @attrs.frozen
 class Vectorize:
+    """Run parallel loops a tile at a time, leaving to the scalar unit what no instruction fits."""
+
     name = "ascend-vectorize"
     phase = Phase.LOWER
     after = ("ascend-lower-cube",)
+    before = ("guard-bounds",)
 
     def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
         notes: list[ir.Note] = []
 
         def lower(launch: Launch) -> Launch:
             lowering = _Lowering(launch, notes)
-            body = lowering.body(launch.body, Facts.of(kernel, launch))
+            body = rewrite_at(launch.body, Site.of(kernel, launch), lowering.statement)
             return attrs.evolve(launch, body=body, placement=ir.FrozenMap(lowering.placement))
 
         return visit.map_launches(kernel, lower).noting(notes)
@@ -52,16 +56,9 @@ class _Lowering:
         self.launch, self.notes, self.placement = launch, notes, dict(launch.placement)
         self.top = lifetimes.extent({b: at for b, at in launch.placement.items() if isa.space_of(b) is Space.UB})
 
-    def body(self, body: Body, facts: Facts) -> Body:
-        result: list[Stmt] = []
-        for stmt in body:
-            if isinstance(stmt, Parallel | ir.Copy | ir.Fill):
-                loop = stmt if isinstance(stmt, Parallel) else tile_ops.expand(stmt)
-                result += visit.as_body(self._loop(loop, facts), stmt)
-            else:
-                result.append(visit.map_bodies(stmt, lambda inner: self.body(inner, facts.within(stmt, inner))))  # noqa: B023
-                facts = facts.after(stmt)
-        return tuple(result)
+    def statement(self, stmt: Stmt, site: Site) -> Body | None:
+        loop = tile_ops.expand(stmt) if isinstance(stmt, ir.Copy | ir.Fill) else stmt
+        return self._loop(loop, site.facts) if isinstance(loop, Parallel) else None
 
     def _loop(self, loop: Parallel, facts: Facts) -> Body:
         """The loop in the largest frames that there is room for."""
@@ -113,15 +110,14 @@ class _Cutter:
         }
         if not extents or _keeps_state(body):
             self.out.emit(*visit.duplicate(tile_ops.serially(loop)))
-            self.out.scalar_work.update(
-                {"a loop with a local array, or a variable from outside it": None} if extents else {}
-            )
+            if extents:
+                self.out.scalar_work["a loop with a local array, a jump or a variable from outside it"] = None
             return
         *outer, col = sorted(extents, key=lambda var: _runs_along_rows(var, body))
         cols = min(_bound(extents[col], facts), self.limit)
         rows = min(self.limit // cols, chip.MAX_ROWS)
         is_flat = self.single_rows or not outer or rows < 2 or cols * FLOAT32.bytes > chip.MAX_PITCH - chip.BLOCK
-        sizes = {var: 1 for var in outer} | {col: cols}
+        sizes = dict.fromkeys(outer, 1) | {col: cols}
         if not is_flat:
             sizes[outer[-1]] = min(_bound(extents[outer[-1]], facts), rows if rows < 16 else rows // 16 * 16)
         self._nest([(var, extents[var], size) for var, size in sizes.items()], [], body, facts)
@@ -293,7 +289,7 @@ class _Statements:
 
     def _update(self, stmt: Stmt, op: str, place: Load, value: Expr) -> None:
         values, is_on_chip = Values(self.out, self.frame), place.buffer.scope is not Scope.GLOBAL
-        still = [var for var in self.frame.vars if var not in place.free]
+        still, row = [var for var in self.frame.vars if var not in place.free], self.frame.along(self.frame.col)
         if op == "exchange":
             self._store(place, value)
         elif not is_on_chip and not still and self.guard is build.TRUE:
@@ -306,7 +302,7 @@ class _Statements:
                 value = build.select(build.eq(value, value), value, nothing)  # the chip's extremes keep a NaN
             operand = values.compact(build.select(self.guard, value, nothing))
             self._reduce(op, place, operand, still[-1])
-        elif is_on_chip and still == [self.frame.row] and self.frame.along(self.frame.col).tile(place.buffer, place.indices):
+        elif is_on_chip and still == [self.frame.row] and row.tile(place.buffer, place.indices):
             raise NeedsSingleRows
         else:
             self._serially(stmt, f"a reduction or an atomic update by {op} on {value.dtype}")
@@ -343,10 +339,12 @@ class _Statements:
 def _redirect(body: Body, variable: Buffer, place: Load) -> Body:
     """Keep a variable in a tile."""
 
+    def load(expr: Expr) -> Expr | None:
+        return place if isinstance(expr, Load) and expr.buffer is variable else None
+
     def store(stmt: Stmt) -> Stmt | None:
         if isinstance(stmt, ir.Store | ir.Atomic) and stmt.buffer is variable:
             return attrs.evolve(stmt, buffer=place.buffer, indices=place.indices)
         return None
 
-    load: Callable[[Expr], Expr | None] = lambda e: place if isinstance(e, Load) and e.buffer is variable else None  # noqa: E731
     return visit.rewrite(visit.rewrite_exprs(body, load), store)

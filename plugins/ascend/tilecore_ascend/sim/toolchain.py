@@ -37,11 +37,8 @@ class HostCompiler:
     def build(self, source: Source, ctx: PassContext) -> Binary:
         compiler = _find()
         version = compilers.version(compiler)
-        command = [
-            compiler,
-            *_FLAGS,
-            *(f"-I{each}" for each in (headers.OWN / "asserting", headers.OWN, headers.pto())),
-        ]
+        includes = [f"-I{each}" for each in (headers.OWN / "asserting", headers.OWN, headers.pto())]
+        command = [compiler, *_FLAGS, *includes]
 
         def precompile(folder: Path) -> None:
             extra = ["-fpch-instantiate-templates", "-Xclang", "-fno-pch-timestamp"] if "clang" in version else []
@@ -55,7 +52,7 @@ class HostCompiler:
         fixed = compilers.prebuilt(compiler, _FLAGS, precompile)
         with compilers.scratch_folder() as folder:
             (folder / "kernel.cpp").write_text(source.text, "utf-8")
-            inputs = ["-include", fixed / "all.h", "kernel.cpp", fixed / "main.o"]
+            inputs: list[str | Path] = ["-include", fixed / "all.h", "kernel.cpp", fixed / "main.o"]
             try:
                 compilers.run([*command, *inputs, "-s", "-o", "kernel"], cwd=folder)
             except TileError as error:
@@ -63,7 +60,7 @@ class HostCompiler:
                     raise
                 raise UnsupportedError(
                     f"{ctx.target} cannot run a kernel with bfloat16 here: under {version}, Huawei's simulation would "
-                    "silently compute in float16. Set CXX to GCC 13 or later.",
+                    "silently compute in float16. Set CXX to GCC 14 or later.",
                     next((p.loc for p in source.plan.params if p.dtype == "bfloat16" and hasattr(p, "loc")), None),
                 ) from None
             return Binary((folder / "kernel").read_bytes())
