@@ -2,7 +2,7 @@
 
     python benchmarks/tuning.py [tilecore] [tilelang]
 
-The clock starts once the compiler and torch are imported and the GPU is awake. Each tuner keeps its default
+The clock starts once the language and torch are imported and the GPU is awake. Each tuner keeps its default
 budgets, and checks every candidate against torch.
 """
 
@@ -26,12 +26,14 @@ CONFIGS = [
 def time_this_process(compiler):
     import torch
 
-    package, T = importlib.import_module(compiler), importlib.import_module(f"{compiler}.language")
+    package = importlib.import_module(compiler)
     torch.ones(8, 8, device="cuda").half().mm(torch.ones(8, 8, device="cuda").half())
 
     def matmul(size, bm=64, bn=64, bk=32, stages=2, threads=128):
+        T = importlib.import_module(f"{compiler}.language")  # TileLang's tuner refuses a captured module
         return programs.matmul(T, size, size, size, "float16", "float16", False, (bm, bn, bk), stages, threads)
 
+    matmul(SIZE)
     start = time.perf_counter()
     tune = package.autotune(configs=CONFIGS, ref_prog=lambda a, b: a @ b)
     kernel = tune(package.jit(out_idx=[2])(matmul))(SIZE)

@@ -82,9 +82,11 @@ class CompiledKernel(functools.partial[Any]):
                 self._point_at(self._entry)
         return self._entry(*args)
 
-    def __get__(self, instance: object, owner: type | None = None) -> Self:
-        """A kernel in a class's body stays a kernel, where Python 3.14 would make a partial into a method."""
-        return self
+    if sys.version_info >= (3, 13):  # only where it is needed: torch 2.11 cannot trace a descriptor in a module
+
+        def __get__(self, instance: object, owner: type | None = None) -> Self:
+            """A kernel in a class's body stays a kernel, where Python would make a partial into a method."""
+            return self
 
     @property
     def func(self) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import operator
 import re
@@ -18,7 +19,6 @@ from tilecore.compiled import CompiledKernel
 from tilecore.errors import ArgumentError, UnsupportedError
 from tilecore.ir import Buffer, Const, Expr, Op, Var, build
 from tilecore.ir.dtypes import HANDLE
-from tilecore.jit import EagerJitFunction, JitFunction
 from tilecore.targets import Backend
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -162,29 +162,41 @@ def _stand_ins(tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
     return {name: torch.empty((), dtype=t, device=on).expand(shape) for name, (shape, t, on) in tensors.items()}
 
 
-@_while_tracing
-def _lazy_operator(function: JitFunction, /, *args: Any, **named: Any) -> str:
-    return _register(function.compile(*args, **named))
+def _function_at(address: int) -> Any:
+    """The jit function with this `id`. torch 2.11 can guard on an object and take its id as a constant, but not it."""
+    return ctypes.cast(address, ctypes.py_object).value
 
 
 @_while_tracing
-def _eager_places(function: EagerJitFunction, tensors: dict[str, Any], /, **named: Any) -> tuple[Any, ...]:
+def _lazy_operator(address: int, /, *args: Any, **named: Any) -> str:
+    return _register(_function_at(address).compile(*args, **named))
+
+
+@_while_tracing
+def _eager_places(address: int, tensors: dict[str, Any], /, **named: Any) -> tuple[Any, ...]:
+    function = _function_at(address)
     places = function.places(function.split((), named | _stand_ins(tensors))[0])
     return tuple((size, *attrs.astuple(at)) for size in places for at in places[size] if at.param in tensors)
 
 
 @_while_tracing
-def _eager_operator(function: EagerJitFunction, tensors: dict[str, Any], /, **named: Any) -> tuple[Any, ...]:
+def _eager_operator(address: int, tensors: dict[str, Any], /, **named: Any) -> tuple[Any, ...]:
+    function = _function_at(address)
     kernel, passed = function.prepare((), named | _stand_ins(tensors))
     defaults = function.split((), {})[0]
     return _register(kernel), tuple((name, defaults.get(name)) for name in passed)
 
 
+def call_lazy(function: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Callable[..., Any]:
+    """`function.compile(...)`, while torch traces it."""
+    fixed = {name: _fixed(value) for name, value in named.items()}
+    return functools.partial(_call, _lazy_operator(id(function), *_fixed(args), **fixed))
+
+
 def call_jit(function: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
     """What calling a `jit` function does while torch traces it: compile now, and put only the kernel in the graph."""
     if not function.is_eager:
-        fixed = {name: _fixed(value) for name, value in named.items()}
-        return functools.partial(_call, _lazy_operator(function, *_fixed(args), **fixed))
+        return call_lazy(function, args, named)
     given = dict(zip(function.names[: len(args)], args, strict=True)) | named
     settings = {name: _fixed(value) for name, value in given.items() if name not in function.run_time}
     tensors = {
@@ -192,8 +204,8 @@ def call_jit(function: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any
         for name, value in given.items()
         if isinstance(value, torch.Tensor)
     }
-    for size, param, axis, is_stride, packing in _eager_places(function, tensors, **settings):
+    for size, param, axis, is_stride, packing in _eager_places(id(function), tensors, **settings):
         if size not in settings:
             settings[size] = _fixed(given[param].stride(axis) if is_stride else given[param].shape[axis]) * packing
-    operator_name, passed = _eager_operator(function, tensors, **settings)
+    operator_name, passed = _eager_operator(id(function), tensors, **settings)
     return _call(operator_name, *[given.get(name, default) for name, default in passed])

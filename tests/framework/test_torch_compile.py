@@ -131,6 +131,18 @@ def test_a_lazy_function_may_be_called_while_tracing(device):
         torch.testing.assert_close(traced(x), x + 3)
 
 
+def test_a_lazy_function_is_tuned_while_tracing(device):
+    tuned = tilecore.autotune(configs=[{"size": 8}], warmup=0, rep=1, quiet=True)(adder)
+    x = torch.rand(8, device=device)
+    torch.testing.assert_close(compiled(lambda x: tuned(3)(x), device)(x), x + 3)
+
+
+def test_another_function_in_the_same_place_is_traced_again(device):
+    traced, x = compiled(lambda function, x: function(1)(x), device), torch.zeros(8, device=device)
+    torch.testing.assert_close(traced(adder, x), x + 1)
+    torch.testing.assert_close(traced(tilecore.jit(lambda amount: adder.get_tir(amount + 1), out_idx=1), x), x + 2)
+
+
 def test_an_eager_function_specialises_only_its_constant_sizes(device):
     traced = compiled(lambda x: row_sums(x + 1, scale=2) + row_sums(x), device, dynamic=True)
     for shape, may_compile in (((3, 4), True), ((6, 4), False), ((6, 7), True)):

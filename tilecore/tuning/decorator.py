@@ -7,6 +7,7 @@ import contextvars
 import copy
 import functools
 import inspect
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -62,6 +63,7 @@ class TunedFunction:
             raise TileError(f"autotune goes above @tilecore.jit, but was given {function!r}")
         functools.update_wrapper(self, function, updated=())
         self.function, self._settings, self._unkeyed = function, settings, frozenset(unkeyed)
+        self.is_eager = function.is_eager
         self._configs = configs if callable(configs) else _checked(configs)
         self._positional = list(function.signature.parameters)
         self._winners: dict[Any, _Winner] = {}
@@ -72,7 +74,11 @@ class TunedFunction:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **named: Any) -> Any:
-        if not self.function.is_eager:
+        if not self.is_eager:
+            if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+                from tilecore.torch_ops import call_lazy
+
+                return call_lazy(self, args, named)
             return self.compile(*args, **named)
         winner = self._winner(args, named)
         args, named = self._merged(args, named, winner.keywords)
