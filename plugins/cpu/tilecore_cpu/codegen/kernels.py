@@ -9,14 +9,16 @@ The tiles are parameters so that LLVM knows that they overlap nothing. Each resu
 
 from __future__ import annotations
 
+import functools
 import math
 import re
+from collections.abc import Set
 
 from tilecore.backend import Source
 from tilecore.context import PassContext
 from tilecore.errors import Loc
-from tilecore.ir import Address, Body, Buffer, For, Kernel, Launch, Load, Scope, Var, While, build, static, visit
-from tilecore.ir.dtypes import INT64
+from tilecore.ir import Address, Body, Buffer, Expr, For, Kernel, Launch, Load, Scope, Var, While, build, visit
+from tilecore.ir.dtypes import FLOAT64, INT64
 from tilecore.ir.linear import Linear
 from tilecore_cpu import pool
 from tilecore_cpu.codegen.assembly import Function, Module, Value, constant, register_type
@@ -29,7 +31,7 @@ from tilecore_cpu.nodes import Lanes, Multiply
 _WORDS = Value("%words", "ptr")
 _RANGE = ["i64 %begin", "i64 %end"]
 _LARGEST_ON_STACK = 1024  # bytes
-_UNKNOWN_TRIPS = 256
+_UNKNOWN_TRIPS = 4096  # many, since waking threads in vain costs less than leaving them idle
 
 
 def generate(kernel: Kernel, ctx: PassContext) -> Source:
@@ -133,7 +135,7 @@ def _write_launch(entry: Frame, launch: Launch, task: Function, arena_bytes: int
     entry.forget()
     count = build.product(build.maximum(build.cast(extent, INT64), 0) for extent in launch.grid)
     blocks = entry.value(build.select(launch.when, build.cast(count, INT64), 0))
-    cost = constant(min(_cost(launch.body) + 1, 2**30))
+    cost = entry.value(build.cast(_cost(launch.body, entry.vars.keys()), INT64))
     status = fn.external(pool.RUN, [Value(f"@{task.name}", "ptr"), _WORDS, blocks, constant(arena_bytes), cost], "i64")
     failed, passed = fn.labels("failed", "passed")
     fn.branch(fn.binary("icmp ne", status, 0), failed, passed)
@@ -141,18 +143,25 @@ def _write_launch(entry: Frame, launch: Launch, task: Function, arena_bytes: int
     fn.start(passed)
 
 
-def _cost(body: Body) -> int:
+def _cost(body: Body, known: Set[Var]) -> Expr:
     """A guess at the instructions that a block runs, by which the pool tells whether more threads will pay."""
-    total = 0
+    total = _number(1)
     for stmt in body:
-        inner = max(map(_cost, visit.bodies(stmt)), default=0)
-        if isinstance(stmt, For | While):
-            trips = static(stmt.extent) if isinstance(stmt, For) else None
-            inner *= _UNKNOWN_TRIPS if trips is None else max(trips, 0)
-        elif isinstance(stmt, Lanes):
-            inner *= -(-stmt.count // 16)
-        elif isinstance(stmt, Multiply):
-            inner = math.prod(stmt.c.dims) * stmt.b.dims[1] // 16
+        inner = functools.reduce(build.maximum, (_cost(part, known) for part in visit.bodies(stmt)), _number(0))
+        match stmt:
+            case For(_, extent) if extent.pure and extent.free <= known:
+                inner = build.mul(inner, build.maximum(build.cast(extent, FLOAT64), 0))
+            case For() | While():
+                inner = build.mul(inner, _UNKNOWN_TRIPS)
+            case Lanes(_, count):
+                inner = build.mul(inner, -(-count // 16))
+            case Multiply(b=b, c=c):
+                inner = _number(math.prod(c.dims) * b.dims[1] // 16)
         exprs = visit.subexpressions(visit.operands(stmt))
-        total += inner + 1 + sum(isinstance(expr, Load) or expr.dtype.is_float for expr in exprs)
+        own = sum(isinstance(expr, Load) or expr.dtype.is_float for expr in exprs)
+        total = build.add(total, build.add(inner, own))
     return total
+
+
+def _number(value: int) -> Expr:
+    return build.const(value, FLOAT64)

@@ -1,0 +1,101 @@
+"""Time the CPU target beside NumPy and PyTorch, on one thread and on all, and time a trivial call.
+
+    python benchmarks/cpu.py [TARGET]
+
+Results are checked before they are timed. Contenders take turns, and each figure is the best of its turns. A ratio is
+the fastest library's time over tilecore's: above 1 is faster. Unset OPENBLAS_CORETYPE, which can slow NumPy.
+"""
+
+import os
+import subprocess
+import sys
+import time
+import timeit
+from functools import partial
+
+import numpy as np
+import programs
+import torch
+import torch.nn.functional as F
+
+import tilecore
+import tilecore.language as T
+
+ROUNDS, CALLS, SMALL_CALLS = 5, 4, 20_000
+TILES = (128, 128, 64), (256, 256, 128), (512, 256, 256)
+
+
+def matmul():
+    a, b = torch.randn(2, 2048, 2048)
+    funcs = [programs.matmul(T, 2048, 2048, 2048, "float32", "float32", False, tile, 2, 128) for tile in TILES]
+    return funcs, (a, b), {"torch": partial(torch.matmul, a, b), "numpy": partial(np.matmul, a.numpy(), b.numpy())}
+
+
+def attention():
+    q, k, v = torch.randn(3, 1, 8, 1024, 64)
+    funcs = [programs.attention(T, 1, 8, 1024, 64, "float32", True, (side, side), 2, 128) for side in (64, 128)]
+    return funcs, (q, k, v), {"torch": partial(F.scaled_dot_product_attention, q, k, v, is_causal=True)}
+
+
+def rms_norm():
+    x, w = torch.randn(1024, 4096), torch.randn(4096)
+    funcs = [programs.rms_norm(T, 1024, 4096, "float32", 1, 128)]
+    return funcs, (x, w), {"torch": partial(F.rms_norm, x, (4096,), w, 1e-6)}
+
+
+def softmax():
+    x = torch.randn(1024, 4096)
+    return [programs.softmax(T, 1024, 4096, "float32", 1, 128)], (x,), {"torch": partial(x.softmax, 1)}
+
+
+def best_ms(contenders):
+    best = dict.fromkeys(contenders, float("inf"))
+    for _ in range(ROUNDS):
+        for name, run in contenders.items():
+            time.sleep(0.15)  # lets the last contender's threads stop spinning
+            best[name] = min(best[name], 1e3 * min(timeit.repeat(run, number=1, repeat=CALLS)))
+    return best
+
+
+def race(workload, target, alone=False):
+    """The best time of tilecore's programs, and each library's."""
+    funcs, inputs, libraries = workload()
+    ours = dict(enumerate(partial(tilecore.compile(func, -1, target), *inputs) for func in funcs))
+    for run in ours.values():
+        torch.testing.assert_close(run(), libraries["torch"](), rtol=1e-3, atol=1e-3)
+    ms = best_ms(ours if alone else libraries | ours)
+    return min(ms.pop(number) for number in ours), ms
+
+
+def matmul_ms(target, threads):
+    """The pool's size is fixed once it starts, so each count takes a process."""
+    command, environment = [sys.executable, __file__, target, "--child"], os.environ | {"TILECORE_NUM_THREADS": threads}
+    return float(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True, timeout=600).stdout)
+
+
+def call_us(target):
+    a, b, c = np.ones((3, 64), "float32")
+    kernel = tilecore.compile(programs.add(T, 64, "float32", 64, 64), target=target)
+    kernel(a, b, c)
+    assert (c == 2).all()
+    calls = lambda: kernel(a, b, c), lambda: np.add(a, b, out=c)
+    return [1e6 * min(timeit.repeat(call, number=SMALL_CALLS, repeat=ROUNDS)) / SMALL_CALLS for call in calls]
+
+
+def main(target):
+    for workload in (matmul, attention, rms_norm, softmax):
+        ours, libraries = race(workload, target)
+        theirs = "  ".join(f"{name} {ms:.2f} ms" for name, ms in libraries.items())
+        print(
+            f"{workload.__name__:12}{theirs}  tilecore {ours:.2f} ms  {min(libraries.values()) / ours:.2f}x", flush=True
+        )
+    one, two = matmul_ms(target, "1"), matmul_ms(target, "2")
+    print(f"{'threads':12}matmul on one {one:.2f} ms  on two {two:.2f} ms  {one / two:.2f}x")
+    print("{:12}tilecore {:.2f} us  numpy.add {:.2f} us".format("call", *call_us(target)))
+
+
+if __name__ == "__main__":
+    if "--child" in sys.argv:
+        print(race(matmul, sys.argv[1], alone=True)[0])
+    else:
+        main(sys.argv[1] if sys.argv[1:] else "cpu")
