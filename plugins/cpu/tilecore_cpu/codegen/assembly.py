@@ -283,4 +283,5 @@ class Loop(NamedTuple):
     exit: str
 
     def require(self, condition: Value) -> None:
-        self.function.branch(condition, *self.function.labels("body"), self.exit)
+        [body] = self.function.labels("body")
+        self.function.branch(condition, body, self.exit)

@@ -192,7 +192,8 @@ def _in_squares(loop: Parallel, turned: list[Stmt], side: int) -> Body:
         return Parallel((column, row) if flipped else (row, column), shape, visit.substitute(body, values))
 
     row, column, later_row, later_column = (Var(name, INT32) for name in ("row", "column") * 2)
-    first, turns, second = [], [], []
+    first: list[Stmt] = []
+    turns, second = [], []
     for stmt in loop.body:
         if stmt in turned and (store := _store_of(stmt)):
             square = Buffer(f"{store.buffer.name}_square", shape, store.buffer.dtype, Scope.SHARED)

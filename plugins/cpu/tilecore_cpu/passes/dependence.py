@@ -92,8 +92,8 @@ class Dependences:
         return coordinates
 
     def _separates(self, var: Var, a: Access, b: Access, changing: set[Var]) -> bool:
-        pairs = zip(self._coordinates(a), self._coordinates(b), strict=False)
-        return any(self._is_digit(var, *(Linear.of(self.facts.simplify(x)) for x in pair), changing) for pair in pairs)
+        ours, theirs = ([Linear.of(self.facts.simplify(x)) for x in self._coordinates(each)] for each in (a, b))
+        return any(self._is_digit(var, x, y, changing) for x, y in zip(ours, theirs, strict=False))
 
     def _is_digit(self, var: Var, a: Linear, b: Linear, changing: set[Var]) -> bool:
         """Whether two indices are equal only if `var` is, as with `1024 * k + 8 * t + j` for `t < 128` and `j < 8`."""
@@ -101,7 +101,8 @@ class Dependences:
         if not step or b.terms.get(var) != step:
             return False
         reach = abs(step) * (self.facts.range(var)[1] + 1)
-        fixed, above, spans = [], [], []
+        fixed, spans = [], []
+        above: list[int] = []
         for index in (a, b):
             same, rest = index.split(lambda term, _: term.pure and changing.isdisjoint(term.free))
             high, low = (rest - Linear({var: step})).split(lambda _, factor: abs(factor) >= reach)

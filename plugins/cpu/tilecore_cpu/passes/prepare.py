@@ -110,6 +110,7 @@ def _without_jumps(body: Body, exits: _Exits) -> Body:
 def _flagged(stmt: Stmt, exits: _Exits) -> Body:
     match stmt:
         case ir.Jump(kind):
+            flags: dict[str, list[Load | None]]
             flags = {"return": [exits.ended], "break": [exits.stopped, exits.skipped], "continue": [exits.skipped]}
             return tuple(assign(flag, True) for flag in flags[kind] if flag)
         case ir.For() | ir.While():

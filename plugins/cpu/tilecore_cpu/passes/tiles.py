@@ -197,8 +197,8 @@ def _product(gemm: Gemm, machine: Machine, ahead: tuple[Region, ...]) -> Body:
         rows, columns = (depth, m) if gemm.transpose_a else (m, depth)
         pitch = (-(-columns * dtype.bytes // 64) | 1) * 64 // dtype.bytes  # an odd number of cache lines
         a = attrs.evolve(_tile(a, "packed", dtype, (rows, pitch)), shape=build.shape_of((rows, columns)))
-        order = slice(None, None, -1 if gemm.transpose_a else 1)
-        before.append(packing(gemm.a, m, gemm.transpose_a, lambda i, j, x: Store(a.buffer, (i, j)[order], x)))
+        flipped = gemm.transpose_a
+        before.append(packing(gemm.a, m, flipped, lambda i, j, x: Store(a.buffer, (j, i) if flipped else (i, j), x)))
     if not _is_usable(c, dtype) or _step(c, 1) != 1:
         c = _tile(c, "sums", dtype)
         before += [] if gemm.clear is build.TRUE else [tile_ops.expand(Copy(gemm.c, c))]
@@ -225,7 +225,7 @@ def _upcoming(loop: For) -> dict[int, tuple[Region, ...]]:
             return []
         tile = stmt.src
         known = all(start.pure and inner.isdisjoint(start.free) for start in tile.starts)
-        if not (known and tile.is_static and len(tile.axes) in (1, 2) and math.prod(tile.dims)):
+        if not (known and tile.is_static and len(tile.axes) in (1, 2) and all(tile.dims)):
             return []
         if tile.buffer.dtype.bits < 8 or _step(tile, -1) != 1:
             return []
