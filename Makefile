@@ -5,6 +5,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 TORCH ?= torch==2.13.0
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 
+# Tests start many interpreters, each of which would otherwise compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: quickstart test lint format
 
 quickstart: $(VENV)/.bare $(if $(HAS_GPU),$(VENV)/.gpu)

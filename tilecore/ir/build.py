@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import struct
 from collections.abc import Callable, Iterable, Sequence
 
 from tilecore.errors import InternalError
@@ -49,6 +50,8 @@ def const(value: float, dtype: DType | None = None) -> Const:
         return Const((value - low) % (high - low + 1) + low, dtype)
     if dtype.is_float and dtype.bits >= 16 and (value in (0, 1, -1) or math.isinf(value) or dtype is FLOAT64):
         return Const(float(value), dtype)
+    if dtype is FLOAT32 and abs(value) < 2.0**127:  # the commonest, which spares a cache hit the import of NumPy
+        return Const(struct.unpack("f", struct.pack("f", value))[0], dtype)
     from tilecore.ir import semantics
 
     number = semantics.cast(float(value), FLOAT64, dtype)
