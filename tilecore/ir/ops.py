@@ -105,7 +105,7 @@ OPS: dict[str, OpInfo] = {
     **{name: OpInfo(1, FLOATS, _named(numpy), exact=False) for name, numpy in _APPROXIMATE.items()},
     "rsqrt": OpInfo(1, FLOATS, lambda np, a: 1 / np.sqrt(a), exact=False),
     "erf": OpInfo(1, FLOATS, lambda np, a: np.vectorize(math.erf, otypes="d")(a), exact=False),
-    "pow": OpInfo(2, FLOATS, _named("power"), exact=False),
+    "pow": OpInfo(2, FLOATS, _named("float_power"), exact=False),
     "atan2": OpInfo(2, FLOATS, _named("arctan2"), exact=False),
 }
 

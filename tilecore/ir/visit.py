@@ -16,6 +16,7 @@ from tilecore.ir.stmt import Body, Effect, Mode, Stmt, Timing
 T = TypeVar("T")
 S = TypeVar("S", bound=Stmt)
 Replacement = Stmt | Iterable[Stmt] | None
+Rule = Callable[[Stmt], Replacement]
 
 
 @functools.cache
@@ -219,7 +220,7 @@ def as_body(replacement: Replacement, old: Stmt) -> Body:
     return tuple(map(locate, (replacement,) if isinstance(replacement, Stmt) else replacement))
 
 
-def rewrite(body: Body, rule: Callable[[Stmt], Replacement]) -> Body:
+def rewrite(body: Body, rule: Rule) -> Body:
     """Rewrite every statement, inner ones first. The rule returns statements, or None to decline."""
     result: list[Stmt] = []
     for old in body:

@@ -266,3 +266,7 @@ class WaitUntilStored(Stmt):
     """`cp.async.bulk.wait_group` without `.read`: all but `pending` groups of stores have reached their tensors."""
 
     pending: int
+    tensors: tuple[Buffer, ...] = ()  # those that the stores may write, if that is known
+
+    def effects(self) -> tuple[Effect, ...]:
+        return tuple(_use(Mode.WRITE, tensor, Timing.ENDS) for tensor in self.tensors) or super().effects()

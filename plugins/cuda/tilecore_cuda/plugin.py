@@ -1,1 +1,109 @@
+"""The targets "cuda" and "cuda-sim". They share every pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from tilecore.backend import Generator, Runtime, TargetKind, Toolchain
+from tilecore.context import Option, Pass, PassContext, Target
+from tilecore.hooks import hookimpl
+from tilecore_cuda import options, runtime, toolchains
+from tilecore_cuda.chip import Chip
+
 TILECORE_API = 1
+
+_DEVICE, _SIMULATOR = _KINDS = ("cuda", "cuda-sim")
+_DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
+
+_PASSES = (
+    *("lower-var-init", "simplify", "find-roles", "privatize-fragments", "expand-operations", "split-by-alignment"),
+    *("infer-layouts", "choose-swizzles", "settle-async", "split-masks", "fold-clears", "stage-outputs"),
+    *("pair-blocks", "order-blocks", "persist-blocks", "specialize-warps", "pipeline-loads", "lower-reductions"),
+    *("overlap-products", "balance-registers", "merge-shared-memory", "place-fences", "place-barriers"),
+    *("lower-channels", "lower-bulk-copies", "lower-products", "use-matrix-moves", "lower-parallel", "vectorize"),
+    *("lower-async", "guard-bounds", "flatten-buffers", "pack-pairs", "lower-division"),
+)
+
+
+def _in_full(arch: str) -> str:
+    return Chip.of("sm_90a" if arch == "sm_90" else arch).arch
+
+
+@hookimpl
+def tilecore_targets() -> Iterable[TargetKind]:
+    device = TargetKind(
+        _DEVICE,
+        _PASSES,
+        lambda arch: _in_full(arch or runtime.device_arch()),
+        devices=(_DLPACK_CUDA, _DLPACK_MANAGED),
+        priority=2,
+        is_usable=runtime.is_usable,
+    )
+    return device, TargetKind(_SIMULATOR, _PASSES, lambda arch: _in_full(arch or "sm_90a"))
+
+
+@hookimpl
+def tilecore_options() -> Iterable[Option[Any]]:
+    return *options.ALL, toolchains.REGISTER_USAGE_LEVEL
+
+
+@hookimpl
+def tilecore_intrinsics() -> Mapping[str, object]:
+    from tilecore_cuda.language import INTRINSICS
+
+    return INTRINSICS
+
+
+@hookimpl
+def tilecore_passes(target: Target) -> Iterable[Pass]:
+    if target.kind not in _KINDS:
+        return ()
+    from tilecore_cuda.passes.offered import passes_for
+
+    return passes_for(Chip.of(target.arch))
+
+
+@hookimpl
+def tilecore_layout_rules(target: Target) -> Iterable[Callable[..., Any]]:
+    if target.kind not in _KINDS:
+        return ()
+    from tilecore_cuda.passes.partitions import product_layouts
+
+    return (product_layouts,)
+
+
+@hookimpl
+def tilecore_generator(target: Target) -> Generator | None:
+    if target.kind == _SIMULATOR:
+        from tilecore_cuda import sim
+
+        return sim.generate
+    if target.kind == _DEVICE:
+        from tilecore_cuda import codegen
+
+        return codegen.generate
+    return None
+
+
+@hookimpl
+def tilecore_toolchains(target: Target) -> Iterable[Toolchain]:
+    if target.kind == _SIMULATOR:
+        from tilecore_cuda import sim
+
+        return (sim.Toolchain(),)
+    return (toolchains.Nvrtc(), toolchains.Nvcc()) if target.kind == _DEVICE else ()
+
+
+@hookimpl
+def tilecore_runtime(target: Target) -> Runtime | None:
+    if target.kind == _SIMULATOR:
+        from tilecore_cuda import sim
+
+        return sim.load
+    return runtime.load if target.kind == _DEVICE else None
+
+
+@hookimpl
+def tilecore_cache_key(ctx: PassContext) -> Mapping[str, str] | None:
+    return toolchains.cache_key(ctx) if ctx.target.kind == _DEVICE else None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import attrs
 
-from tilecore.context import Option, PassContext
+from tilecore.context import PassContext
 from tilecore.ir import (
     Address,
     Alloc,
@@ -19,8 +19,10 @@ from tilecore.ir import (
     Body,
     Buffer,
     Copy,
+    Expr,
     Fill,
     For,
+    If,
     Launch,
     Mode,
     Parallel,
@@ -33,13 +35,7 @@ from tilecore.ir import (
     While,
     visit,
 )
-
-NO_REUSE = Option(
-    "tl.disable_shared_memory_reuse", False, "Give each on-chip buffer its own region, in declaration order."
-)
-AGGRESSIVE_REUSE = Option(
-    "tl.enable_aggressive_shared_memory_merge", False, "Also overlap buffers that take turns within a loop's body."
-)
+from tilecore_passes.options import AGGRESSIVE_REUSE, NO_REUSE
 
 
 class Lifetime(NamedTuple):
@@ -57,12 +53,21 @@ def overwrites(stmt: Stmt, root: Buffer) -> bool:
             return buffer is root
         case Copy(_, dst, None) | Fill(dst):
             whole = dst.buffer.root is root and dst.is_whole and dst.buffer.nbytes == root.nbytes
-        case Parallel(variables, extents, (*_, Store(buffer, indices))):
-            whole = buffer is root and indices == variables and extents == root.shape
+        case Parallel(variables, extents, body):
+            whole = extents == root.shape and _stores_to(body, root, variables)
         case _:
             return False
     reads = (effect.region for effect in visit.effects(stmt) if effect.mode is not Mode.WRITE)
     return whole and not any(region is None or region.buffer.root is root for region in reads)
+
+
+def _stores_to(body: Body, root: Buffer, element: tuple[Expr, ...]) -> bool:
+    match body:
+        case (*_, Store(buffer, indices)):
+            return buffer is root and indices == element
+        case (*_, If(_, then, otherwise)):
+            return _stores_to(then, root, element) and _stores_to(otherwise, root, element)
+    return False
 
 
 @attrs.frozen

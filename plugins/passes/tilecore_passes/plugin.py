@@ -7,24 +7,25 @@ from typing import Any
 
 from tilecore.context import Option, Pass, Target
 from tilecore.hooks import hookimpl
+from tilecore_passes import options
 
 TILECORE_API = 1
 
 
 @hookimpl
 def tilecore_options() -> Iterable[Option[Any]]:
-    from tilecore_passes import lifetimes
-
-    return lifetimes.NO_REUSE, lifetimes.AGGRESSIVE_REUSE
+    return options.ALL
 
 
 @hookimpl
 def tilecore_passes(target: Target) -> Iterable[Pass]:
     from tilecore_passes import (
+        alignment,
         barriers,
         expanding,
         flattening,
         guards,
+        masks,
         per_thread,
         reductions,
         roles,
@@ -39,8 +40,11 @@ def tilecore_passes(target: Target) -> Iterable[Pass]:
         roles.FindRoles(),
         roles.PrivatizeFragments(),
         expanding.ExpandOperations(),
+        alignment.SplitByAlignment(),
         inference.InferLayouts(),
         inference.AssignThreads(),
+        masks.SplitMasks(),
+        masks.FoldClears(),
         reductions.LowerReductions(),
         barriers.PlaceBarriers(),
         per_thread.LowerParallel(),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import attrs
 
 from tilecore.context import PassContext, Phase
@@ -13,16 +15,18 @@ from tilecore_passes import lifetimes
 LINE_BYTES = 128
 
 
-def placement(launch: Launch, ctx: PassContext, capacity: int) -> dict[Buffer, int]:
+def placement(
+    launch: Launch, ctx: PassContext, capacity: int, chosen: Callable[[Buffer], bool] = bool
+) -> dict[Buffer, int]:
     def alignment(root: Buffer) -> int:
         swizzle = launch.swizzles.get(root)
         return max(swizzle.alignment if swizzle else 16, LINE_BYTES if root.nbytes >= LINE_BYTES else 16)
 
-    return lifetimes.place(launch, ctx, lambda root: root.scope is Scope.SHARED, alignment, capacity)
+    return lifetimes.place(launch, ctx, lambda root: root.scope is Scope.SHARED and chosen(root), alignment, capacity)
 
 
-def bytes_needed(launch: Launch, ctx: PassContext, capacity: int) -> int:
-    return lifetimes.extent(placement(launch, ctx, capacity))
+def bytes_needed(launch: Launch, ctx: PassContext, capacity: int, chosen: Callable[[Buffer], bool] = bool) -> int:
+    return lifetimes.extent(placement(launch, ctx, capacity, chosen))
 
 
 @attrs.frozen

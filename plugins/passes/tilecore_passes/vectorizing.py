@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import attrs
 
-from tilecore.context import Option, PassContext, Phase
+from tilecore.context import PassContext, Phase
 from tilecore.ir import (
     Address,
     Alloc,
@@ -47,12 +47,12 @@ from tilecore.ir.dtypes import INT32, DType
 from tilecore.ir.linear import Linear
 from tilecore.ir.simplify import Facts
 from tilecore_passes.guards import as_index, in_bounds
+from tilecore_passes.options import NO_VECTORS
 from tilecore_passes.roles import conjuncts
 from tilecore_passes.simplifying import simplified
 from tilecore_passes.uniformity import leaves_loop
 from tilecore_passes.walking import Site, Uses, rewrite_at, rewrite_within
 
-NO_VECTORS = Option("tirx.disable_vectorize", False, "Move one element at a time.")
 VECTOR_BITS = 128
 _MOST_LANES = 64
 

@@ -7,7 +7,6 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tilecore.context import Option
 from tilecore.errors import InternalError, UnsupportedError
 from tilecore.ir import Address, Commit, DType, Expr, Stmt, Wait, build, static
 from tilecore.ir.dtypes import FLOAT32, INT32
@@ -15,8 +14,7 @@ from tilecore_cuda import isa
 from tilecore_cuda.codegen.scalars import CTYPES, convert, ptx_type
 from tilecore_cuda.codegen.syntax import Code, call, conditional, infix, prefix
 from tilecore_cuda.codegen.writer import Writer
-
-WATCHDOG = Option("tilecore.cuda.watchdog", False, "Make a wait at an mbarrier trap after some seconds, not hang.")
+from tilecore_cuda.options import WATCHDOG
 
 _FENCES = {
     "wgmma": "wgmma.fence.sync.aligned",

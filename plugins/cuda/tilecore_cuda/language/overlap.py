@@ -28,7 +28,7 @@ def tma_copy(src: Any, dst: Any, barrier: Any = None, eviction_policy: Any = Non
     A load holds back the present phase of `barrier` until it has landed, and does not arrive there. A store is
     one group for `T.tma_store_wait`.
     """
-    from tilecore_cuda.passes.bulk import BulkLoad
+    from tilecore_cuda.passes.boxes import BulkLoad
 
     copy = copy_statement(src, dst)
     scopes = copy.src.buffer.scope, copy.dst.buffer.scope
@@ -56,7 +56,7 @@ def tma_store_wait(count: Any = 0, read: bool = True) -> None:
 
 
 def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: Any, predicate: Any = None) -> None:
-    """Start this thread's copy of 4, 8 or 16 aligned bytes. It gives zeros unless `predicate`, or outside the tensor."""
+    """Start this thread's copy of 4, 8 or 16 aligned bytes: zeros unless `predicate`, or outside the tensor."""
     dst, src, count = address(dst_access_ptr), address(src_access_ptr), integer(num_elems, "num_elems")
     if (src.buffer.scope, dst.buffer.scope) != (Scope.GLOBAL, Scope.SHARED):
         raise TileError("T.ptx_cp_async goes from a tensor to shared memory")

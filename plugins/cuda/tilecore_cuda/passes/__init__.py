@@ -1,0 +1,1 @@
+"""The passes that are NVIDIA's own. `offered` lists them."""

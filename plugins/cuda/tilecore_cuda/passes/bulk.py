@@ -1,0 +1,76 @@
+"""From bulk copies to the copy engine's instructions. The first thread of a team issues them for all."""
+
+from __future__ import annotations
+
+import attrs
+
+from tilecore.context import PassContext, Phase
+from tilecore.errors import UnsupportedError
+from tilecore.ir import (
+    Async,
+    Body,
+    Buffer,
+    Copy,
+    If,
+    Kernel,
+    Launch,
+    Stmt,
+    build,
+    visit,
+)
+from tilecore_cuda import isa
+from tilecore_cuda.chip import chip
+from tilecore_cuda.passes.boxes import ALIGNMENT, Boxes, BulkLoad, can_combine, plan_boxes
+from tilecore_cuda.passes.staging import StagedStore, lower_staged_store
+from tilecore_passes.walking import Site, rewrite_at
+
+
+@attrs.frozen
+class LowerBulkCopies:
+    """Give the copy engine each bulk load, and each asynchronous store that it can make."""
+
+    name = "lower-bulk-copies"
+    phase = Phase.LOWER
+    after = ("lower-channels",)
+    before = ("use-matrix-moves", "lower-parallel")
+
+    def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
+        maps: dict[object, isa.TensorMap] = {}
+
+        def lowered(launch: Launch) -> Body:
+            def rule(stmt: Stmt, site: Site) -> visit.Replacement:
+                match stmt:
+                    case StagedStore():
+                        return lower_staged_store(stmt, launch.thread, maps)
+                    case BulkLoad(copy):
+                        boxes = plan_boxes(copy, kernel, launch, site.facts)
+                        if isinstance(boxes, str):
+                            raise UnsupportedError(f"T.tma_copy cannot make this copy: {boxes}", stmt.loc)
+                        issue = _loads(stmt, boxes, launch, maps)
+                    case Async("store", (Copy() as copy,)) if chip(ctx).number >= 90:
+                        boxes = plan_boxes(copy, kernel, launch, site.facts)
+                        if isinstance(boxes, str) or not can_combine(copy.combine, copy.dst.buffer):
+                            return None
+                        issue = tuple(isa.TmaStore(boxes.tensor_map(maps), *box, copy.combine) for box in boxes)
+                    case _:
+                        return None
+                return If(build.eq(launch.thread, site.team.first), issue)
+
+            return rewrite_at(launch.body, Site.of(kernel, launch), rule)
+
+        return _with_aligned_tensors(visit.map_launch_bodies(kernel, lowered), [m.tensor.root for m in maps.values()])
+
+
+def _with_aligned_tensors(kernel: Kernel, roots: list[Buffer]) -> Kernel:
+    needed = {root: max(kernel.alignments.get(root, 1), ALIGNMENT) for root in roots}
+    return attrs.evolve(kernel, alignments=kernel.alignments | needed) if needed else kernel
+
+
+def _loads(load: BulkLoad, boxes: Boxes, launch: Launch, maps: dict[object, isa.TensorMap]) -> Body:
+    announce = (isa.BarrierExpect(load.barrier, build.const(boxes.nbytes)),) * load.announces
+    halves = boxes.halved() if load.paired else None
+    if halves is None:
+        return (*announce, *(isa.TmaLoad(boxes.tensor_map(maps), *box, load.barrier) for box in boxes))
+    issues = tuple(isa.TmaLoad(halves.tensor_map(maps), *box, load.barrier, multicast=0b11) for box in halves)
+    is_first = build.eq(build.floormod(launch.blocks[0], 2), 0)
+    return (*announce, If(is_first, issues[: len(issues) // 2], issues[len(issues) // 2 :]))

@@ -1,0 +1,86 @@
+"""Asynchronous work that a program wrote itself, and what becomes of `Async` at the Machine level."""
+
+from __future__ import annotations
+
+import attrs
+
+from tilecore.context import PassContext, Phase
+from tilecore.ir import Async, Body, Commit, Copy, Gemm, Kernel, Launch, Mode, Move, Scope, Stmt, Wait, visit
+from tilecore_cuda import isa
+
+
+@attrs.frozen
+class SettleAsync:
+    """Where layout inference put copies around an asynchronous statement, make those at once."""
+
+    name = "settle-async"
+    phase = Phase.LAYOUT
+    after = ("infer-layouts",)
+
+    def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
+        return visit.map_launch_bodies(kernel, _settled)
+
+
+def _settled(launch: Launch) -> Body:
+    def unwrap(stmt: Stmt) -> Body | None:
+        if not isinstance(stmt, Async) or len(stmt.body) < 2:
+            return None
+        *preparation, last = stmt.body
+        stays = isinstance(last, Gemm if stmt.queue == "mma" else Copy)
+        return (*preparation, attrs.evolve(stmt, body=(last,)) if stays else last)
+
+    body = visit.rewrite(launch.body, unwrap)
+    started = [(stmt.queue, e) for stmt in visit.find(body, Async) for e in visit.effects(stmt.body)]
+
+    def rename(stmt: Stmt) -> Stmt | None:
+        """A wait may finish anything in its queue, since a loop may bring later work round to it."""
+        if not isinstance(stmt, Wait):
+            return None
+        uses = [(e.region.buffer.root, e.mode is Mode.READ) for queue, e in started if queue == stmt.queue and e.region]
+        if stmt.queue == "load":
+            uses += [(copy.dst.buffer.root, False) for copy in visit.find(body, isa.CpAsync)]
+        read, written = (tuple(dict.fromkeys(root for root, reads in uses if reads == x)) for x in (True, False))
+        return attrs.evolve(stmt, read=read, written=written)
+
+    return visit.rewrite(body, rename)
+
+
+@attrs.frozen
+class LowerAsync:
+    """Use `cp.async` for the vectors of an asynchronous load. Whatever has no such instruction is done at once."""
+
+    name = "lower-async"
+    phase = Phase.LOWER
+    after = ("vectorize",)
+    before = ("guard-bounds",)
+
+    def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
+        return visit.map_launch_bodies(kernel, _lowered)
+
+
+def _start(stmt: Stmt) -> Stmt | None:
+    match stmt:
+        case Move(dst, src, count, guard) if (src.buffer.scope, dst.buffer.scope) == (Scope.GLOBAL, Scope.SHARED):
+            bits = count * dst.buffer.dtype.bits
+            return isa.CpAsync(dst, src, bits // 8, guard) if bits in (32, 64, 128) else None
+    return None
+
+
+def _lowered(launch: Launch) -> Body:
+    def unwrap(stmt: Stmt) -> Body | None:
+        if not isinstance(stmt, Async):
+            return None
+        return visit.rewrite(stmt.body, _start) if stmt.queue == "load" else stmt.body
+
+    body = visit.rewrite(launch.body, unwrap)
+    kinds = {type(stmt) for stmt in visit.walk(body)}
+    used = {"load": isa.CpAsync in kinds, "store": isa.TmaStore in kinds, "mma": isa.Wgmma in kinds}
+
+    def tidy(stmt: Stmt) -> visit.Replacement:
+        if isinstance(stmt, isa.WaitUntilStored) and not used["store"]:
+            return ()
+        if isinstance(stmt, Commit | Wait) and not used[stmt.queue] and not launch.sources:
+            return ()
+        return Wait(stmt.queue, stmt.pending) if isinstance(stmt, Wait) else None
+
+    return visit.rewrite(body, tidy)

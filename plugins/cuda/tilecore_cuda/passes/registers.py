@@ -1,0 +1,82 @@
+"""How registers are divided between a producer and the threads that it feeds."""
+
+from __future__ import annotations
+
+import attrs
+
+from tilecore.context import PassContext, Phase
+from tilecore.ir import Kernel, Launch, Note, Threads, visit
+from tilecore_cuda import isa
+from tilecore_cuda.chip import REGISTERS, WARPGROUP, chip
+from tilecore_passes.lifetimes import lifetimes
+from tilecore_passes.shared_memory import bytes_needed
+
+#: What a thread needs besides its tiles, for addresses and values in flight.
+_OVERHEAD = 40
+_MOST, _PRODUCER_SHARES = 240, (72, 56, 40, 24)
+
+
+def registers_needed(launch: Launch) -> int:
+    """An estimate, from the fragments that hold values at the same time."""
+    lives = lifetimes(launch, lambda root: root in launch.layouts)
+    words = {root: -(-launch.layouts[root].register_count * root.dtype.bits // 32) for root in lives}
+    live = (
+        sum(words[root] for root, other in lives.items() if other.first <= own.first <= other.last)
+        for own in lives.values()
+    )
+    return max(live, default=0) + _OVERHEAD
+
+
+def _at_launch(consumers: int, blocks: int) -> int:
+    """What each thread starts with. A multiprocessor's registers lie in four quarters, and a warp's in one."""
+    warps = -(-blocks * (consumers + WARPGROUP) // WARPGROUP)
+    return min(REGISTERS // WARPGROUP // warps // 8 * 8, 248)
+
+
+def consumer_share(consumers: int, blocks: int, producer: int = _PRODUCER_SHARES[-1]) -> int:
+    """The most registers that each consumer can have, if a multiprocessor is to hold this many blocks."""
+    each = _at_launch(consumers, blocks)
+    if consumers % WARPGROUP or each <= producer:
+        return each
+    return max(min((each + (each - producer) * WARPGROUP // consumers) // 8 * 8, _MOST), each)
+
+
+def blocks_by_registers(launch: Launch, consumers: int) -> int:
+    needed = registers_needed(launch)
+    return next((blocks for blocks in range(4, 1, -1) if consumer_share(consumers, blocks) >= needed), 1)
+
+
+@attrs.frozen
+class BalanceRegisters:
+    """Fit as many blocks on a multiprocessor as their tiles allow, and pass the producer's registers to the rest."""
+
+    name = "balance-registers"
+    phase = Phase.SCHEDULE
+    after = ("overlap-products",)
+
+    def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
+        notes: list[Note] = []
+
+        def balanced(launch: Launch) -> Launch:
+            match launch.body:
+                case (*before, Threads(producer=True) as producer, Threads() as rest) if ctx.target.arch == "sm_90a":
+                    room = chip(ctx).blocks_that_fit(
+                        launch.threads, bytes_needed(launch, ctx, chip(ctx).shared_bytes) + 256
+                    )
+                case _:
+                    return launch
+            blocks = launch.min_blocks or max(min(room, blocks_by_registers(launch, rest.count)), 1)
+            needed, start = registers_needed(launch), _at_launch(rest.count, blocks)
+            is_one_thread = len(producer.body) == 1 and isinstance(producer.body[0], Threads)
+            wanted = [own for own in _PRODUCER_SHARES if own <= 40 or not is_one_thread]
+            own = next((own for own in wanted if consumer_share(rest.count, blocks, own) >= needed + 16), wanted[-1])
+            share = consumer_share(rest.count, blocks, own)
+            if share > start:
+                notes.append(
+                    Note(self.name, f"the producer keeps {own} registers, and the rest get {share}", launch.loc)
+                )
+                producer = attrs.evolve(producer, body=(isa.SetMaxRegisters(own, increase=False), *producer.body))
+                rest = attrs.evolve(rest, body=(isa.SetMaxRegisters(share, increase=True), *rest.body))
+            return attrs.evolve(launch, body=(*before, producer, rest), min_blocks=blocks)
+
+        return visit.map_launches(kernel, balanced).noting(notes)
