@@ -3,7 +3,7 @@
 from .control_steps import loop, scope
 from .tile_steps import accumulator, multiply
 from .transfers import INDICES, load, obtain, output_element, parallel
-from .writer import SMALL, NoRoom, Term, is_unsigned
+from .writer import SMALL, NoRoom, Term, Tile, is_unsigned
 
 
 def _matrix(w):
@@ -145,3 +145,42 @@ def thread_shares(w):
         w.emit(f'{name} = T.max({name}, T.cast({element}, "int32") + i)')
         w.emit(f"{output_element(w, src.shape, src.dtype)} = {element}")
     w.emit(f"T.atomic_max({w.tensor('Y', (w.blocks,), 'int32')}[{w.block}], {name})")
+
+
+def shifted_in_place(w):
+    """A copy that overlaps itself."""
+    tile, shift = obtain(w, _matrix(w)), w.number(1, 3)
+    rows = tile.shape[0] - shift
+    if rows < 1:
+        raise NoRoom
+    parts = [tile.at(f"0:{rows}", ":"), tile.at(f"{shift}:{shift + rows}", ":")][:: w.pick([1, -1])]
+    w.emit(f"T.copy({parts[0]}, {parts[1]})")
+    w.offer(tile)
+
+
+def recast(w):
+    """The bytes of a tile of integers, through a view of another width."""
+    src, narrow = obtain(w, _matrix(w), "int32"), w.pick(["uint8", "int16"])
+    shape, bound = (src.shape[0], src.shape[1] * (4 if narrow == "uint8" else 2)), 255 if narrow == "uint8" else 32768
+    view = Tile(w.name("r"), shape, narrow, src.scope, bound)
+    dst = w.allocate(shape, "int32", base=bound)
+    w.emit(f'{view.name} = T.view({src.name}, {shape}, "{narrow}")')
+    w.emit(f"T.copy({view.name}, {dst.name})")
+    w.offer(dst)
+
+
+def carried(w):
+    """A pipeline that cannot simply load early: a tile is used before it is loaded, or is loaded only at times."""
+    (dtype, total), (rows, columns, depth) = w.pick(w.profile.products), w.extents
+    c, b = accumulator(w, (rows, columns), total), obtain(w, (depth, columns), dtype, "shared", SMALL)
+    a, late = w.use(load(w, w.allocate((rows, depth), dtype, "shared"))), w.chance(0.5)
+    with loop(w, pipelined=True):
+        w.accumulate(c, SMALL * SMALL * depth)
+        if late:
+            w.emit(f"T.gemm({a.name}, {b.name}, {c.name})")
+            load(w, a)
+        else:
+            with w.within(f"if {w.condition()}"):
+                load(w, a)
+            w.emit(f"T.gemm({a.name}, {b.name}, {c.name})")
+    w.offer(c)

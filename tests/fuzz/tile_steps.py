@@ -141,7 +141,7 @@ def policy(w):
 def multiply(w, c, depth, dtype, *, clear="", fresh=0.25):
     """Add a product to a tile."""
     (rows, columns), flip_a, flip_b = c.shape, w.chance(0.25), w.chance(0.45)
-    a_scope, b_scope = ("fragment" if w.chance(chance) else "shared" for chance in (0.25, 0.05))
+    a_scope, b_scope = ("fragment" if w.oddly(chance) else "shared" for chance in (0.25, 0.05))
     a = operand(w, (depth, rows) if flip_a else (rows, depth), dtype, a_scope, (c,), fresh)
     b = operand(w, (columns, depth) if flip_b else (depth, columns), dtype, b_scope, (c,), fresh)
     w.accumulate(c, a.bound * b.bound * depth)

@@ -12,7 +12,7 @@ def parallel(w, shape):
 
 def _ragged(w, extent):
     """An extent, or one that ends a little short of it."""
-    return max(extent - w.pick([0, 0, 0, 0, 8, 16, 1, 3]), 1)
+    return max(extent - w.pick([0, 0, 0, 0, 8, 16, *((16, 32) if w.tuned else (1, 3))]), 1)
 
 
 def _placed(w, shape, steps, reading):
@@ -24,13 +24,13 @@ def _placed(w, shape, steps, reading):
     for step in steps:
         count = step.high + 1
         if w.chance(0.35) and len(axes) < 4:
-            axes.insert(w.number(0, len(axes) - w.chance(0.9)), [count, [step.text], None])
+            axes.insert(w.number(0, len(axes) - (w.tuned or w.chance(0.9))), [count, [step.text], None])
         else:
             axis = w.pick(axis for axis in axes if axis[2])
             axis[1].append(f"{step} * {axis[0]}")
             axis[0] *= count
     for axis in axes:
-        if axis[2] and w.chance(0.12):
+        if axis[2] and w.oddly(0.12):
             shift = w.pick([8, 16, 1, 3])
             backwards = reading and axis[1] and w.chance(0.4)
             axis[1].append(str(-shift if backwards else shift))
@@ -60,8 +60,10 @@ def _source(w, shape, dtype):
         name, extents, _, _ = w.pick(earlier)
         return name, [(f"{w.number(0, n - 1)}", length) for n, length in zip(extents, shape, strict=True)]
     steps = [step for step in (w.uniforms[0], *w.loops) if w.chance(0.85)]
+    if w.tuned:  # as in a real product, blocks in a row or a column of the grid read the same tiles
+        steps = [*(axis for axis in w.axes if w.chance(0.5)), *(step for step in steps if step in w.loops)]
     extents, place = _placed(w, shape, steps, reading=True)
-    stored = dtype if w.chance(0.8) or is_unsigned(dtype) else w.dtype()
+    stored = dtype if (not w.oddly(0.2) if w.tuned else w.chance(0.8)) or is_unsigned(dtype) else w.dtype()
     return w.tensor("X", extents, stored, (0 if is_unsigned(stored) else -SMALL, SMALL)), place
 
 
@@ -72,8 +74,8 @@ def input_element(w, shape):
 
 def load(w, tile):
     tensor, place = _source(w, tile.shape, tile.dtype)
-    if w.chance(0.85):
-        w.emit(f"T.copy({_region(w, tensor, place)}, {tile.name}{', disable_tma=True' * w.chance(0.05)})")
+    if not w.oddly(0.15) if w.tuned else w.chance(0.85):
+        w.emit(f"T.copy({_region(w, tensor, place)}, {tile.name}{', disable_tma=True' * w.oddly(0.05)})")
     else:
         with parallel(w, tile.shape):
             w.emit(f"{tile.at(*INDICES[: len(tile.shape)])} = {_element(tensor, place)}")
@@ -93,12 +95,12 @@ def output_element(w, shape, dtype):
     return _element(*_destination(w, shape, dtype, EXACT[dtype]))
 
 
-def store(w, tile):
-    dtype = tile.dtype if w.chance(0.7) else w.dtype(tile.bound, tile.dtype)
+def store(w, tile, dtype=None):
+    dtype = dtype or (tile.dtype if w.chance(0.7) else w.dtype(tile.bound, tile.dtype))
     if tile.dtype == "float32" and tile.bound < 60000 and w.chance(0.3):
         dtype = w.pick(d for d in ("float16", "bfloat16") if d in w.profile.dtypes)  # rounds, alike everywhere
     tensor, place = _destination(w, tile.shape, dtype, tile.bound)
-    if w.chance(0.75):
+    if not w.oddly(0.25) if w.tuned else w.chance(0.75):
         w.emit(f"T.copy({tile.name}, {_region(w, tensor, place)})")
     else:
         with parallel(w, tile.shape):

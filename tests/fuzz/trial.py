@@ -22,7 +22,7 @@ MARGIN = 256  # bytes of sentinel on each side of every tensor
 #: Passes that only make a kernel faster, and so can be left out.
 OPTIONAL_PASSES = ("simplify", "vectorize")
 #: Options that switch an optimisation, whatever the spelling of their keys.
-_SWITCH = re.compile(r"\.disable_(?!thread_storage_sync|data_race_check)|aggressive")
+_SWITCH = re.compile(r"\.disable_(?!thread_storage_sync|data_race_check)|aggressive|enable_fast_math")
 
 
 @attrs.frozen

@@ -35,6 +35,9 @@ class Profile:
     )  # fmt: skip
     #: Whether parallel loops may gather, branch and use their indices as values, beyond plain vector arithmetic.
     irregular: bool = True
+    #: The share of launches that are made of `tuned_steps`, with the sizes and alignments that fast paths ask for.
+    tuned: float = 0
+    tuned_steps: dict = attrs.Factory(dict)
 
 
 @attrs.define(eq=False)
@@ -91,9 +94,13 @@ class Writer:
         self.results = []  # tensors that an earlier launch wrote: (name, shape, dtype, bound)
         self.written = []
 
-    def begin_launch(self, threads, blocks, block, extents):
-        """`block` is the text of the block's number, and `extents` are the lengths that tiles prefer."""
+    def begin_launch(self, threads, axes, extents, tuned):
+        """`axes` are the block's indices, and `extents` are the lengths that tiles prefer."""
+        block, blocks = axes[0].text, axes[0].high + 1
+        for axis in axes[1:]:
+            block, blocks = f"({block} + {axis} * {blocks})", blocks * (axis.high + 1)
         self.threads, self.blocks, self.block, self.extents = threads, blocks, block, extents
+        self.axes, self.tuned = axes, tuned
         self.tiles, self.loops, self.variables, self.allocations = [], [], [], []
         self.uniforms = [Term(block, 0, blocks - 1)]
         self.shared_bytes = self.fragment_elements = self.first_thread = 0
@@ -103,6 +110,10 @@ class Writer:
 
     def chance(self, probability):
         return self.random.randrange(100) >= 100 - 100 * probability
+
+    def oddly(self, probability):
+        """The chance of something that keeps a fast path away."""
+        return self.chance(probability / 5 if self.tuned else probability)
 
     def number(self, low, high):
         return self.random.randint(low, high)
@@ -175,7 +186,7 @@ class Writer:
             self.shared_bytes += tile.size * DTYPES[dtype].bytes * self.stages
         else:
             self.fragment_elements += tile.size / max(self.threads, 32)
-        if self.shared_bytes > SHARED_BYTES or self.fragment_elements > FRAGMENT_ELEMENTS:
+        if self.shared_bytes > SHARED_BYTES * (1.5 if self.tuned else 1) or self.fragment_elements > FRAGMENT_ELEMENTS:
             raise NoRoom
         line = f'{tile.name} = T.alloc_{scope}({tile.shape}, "{dtype}")'
         if self.chance(0.2):
@@ -205,7 +216,7 @@ class Writer:
         """A new parameter. Inputs are named X and hold `values`, a range; the others are written."""
         name, extents = self.name(stem), list(shape)
         for axis in range(len(shape)):
-            if self.chance(0.1):
+            if self.oddly(0.1) if axis else self.chance(0.1):
                 extents[axis] = self.name("n")
                 self.sizes.append(extents[axis])
                 self.values[extents[axis]] = shape[axis]

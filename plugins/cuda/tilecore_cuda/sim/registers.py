@@ -99,8 +99,8 @@ class Registers:
         """Where `count` elements of each thread lie."""
         bits = site.buffer.dtype.bits
         nbytes, size = max(count * bits // 8, 1), self.nbytes * 8 // bits
-        grain = min(nbytes, 4) if count > 1 else nbytes  # registers are words, whatever is moved
-        unit = grain * 8 // bits if count > 1 else 1
+        grain = min(nbytes, max(4, bits // 8))  # registers are words, whatever is moved
+        unit = min(count, grain * 8 // bits)
         if type(index) is int and 0 <= index <= size - count and index % unit == 0:
             return Span(strand, index * bits // 8, nbytes, grain)
         index = strand.each(index)
