@@ -41,10 +41,10 @@ _HOMES = {
     "pipeline": ("Pipeline",),
     "tuning": ("autotune",),
 }
-_MODULES = ("cache", "compat", "ir", "language", "layout", "profiler", "testing")
+_MODULES = ("cache", "compat", "errors", "ir", "language", "layout", "profiler", "testing", "tools", "tuning")
 
 #: A source file changed after this moment may differ from the code that is running.
-IMPORTED_AT = time.time()
+_IMPORTED_AT = time.time()
 
 
 def cdiv(a: int, b: int) -> int:
@@ -72,7 +72,7 @@ class _Package(types.ModuleType):
             super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
-        return sorted({*vars(self), *__all__, *_MODULES})
+        return sorted({*__all__, *_MODULES, *(name for name in vars(self) if name.startswith("__"))})
 
 
 sys.modules[__name__].__class__ = _Package

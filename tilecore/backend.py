@@ -46,6 +46,11 @@ class Signature(Node):
     written: tuple[Buffer, ...]
     in_place: tuple[tuple[Buffer, Buffer], ...] = ()  # (written, read) tensors that may be one array
 
+    @property
+    def inputs(self) -> tuple[Buffer | Var, ...]:
+        """What a caller passes, in order."""
+        return tuple(param for index, param in enumerate(self.params) if index not in self.outputs)
+
 
 @attrs.frozen
 class Source:

@@ -19,7 +19,7 @@ from tilecore.compiled import CompiledKernel
 from tilecore.errors import ArgumentError, UnsupportedError
 from tilecore.ir import Buffer, Const, Expr, Op, Var, build
 from tilecore.ir.dtypes import HANDLE
-from tilecore.targets import Backend
+from tilecore.profiler.supply import is_gpu
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -34,7 +34,6 @@ _SYMBOLIC: dict[str, Callable[..., Any]] = {
     "shl": operator.lshift,
     "shr": operator.rshift,
 }
-_DLPACK_CUDA = 2
 _PACKED = {"float4_e2m1fn": "float4_e2m1fn_x2", "int4": "int8", "uint4": "uint8", "handle": "int64"}
 
 # torch keeps an operator for the life of the process, so kernels with one key share one.
@@ -73,12 +72,8 @@ def _sizes(inputs: Sequence[Buffer | Var], args: Sequence[Any]) -> dict[Var, Any
     return sizes
 
 
-def _inputs(signature: Signature) -> list[Buffer | Var]:
-    return [param for index, param in enumerate(signature.params) if index not in signature.outputs]
-
-
 def _fake_outputs(signature: Signature, device: str, *args: Any) -> tuple[torch.Tensor, ...] | torch.Tensor | None:
-    sizes, outputs = _sizes(_inputs(signature), args), []
+    sizes, outputs = _sizes(signature.inputs, args), []
     place = next((arg.device for arg in args if isinstance(arg, torch.Tensor)), device)
     for tensor in (signature.params[index] for index in signature.outputs):
         assert isinstance(tensor, Buffer)
@@ -101,7 +96,7 @@ def _schema_type(position: int, param: Buffer | Var, signature: Signature) -> st
 
 def _define(name: str, kernel: CompiledKernel) -> Any:
     signature, count = kernel.signature, len(kernel.signature.outputs)
-    types = {f"x{k}": _schema_type(k, param, signature) for k, param in enumerate(_inputs(signature))}
+    types = {f"x{k}": _schema_type(k, param, signature) for k, param in enumerate(signature.inputs)}
     results = "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
 
     def launch(*args: Any) -> Any:
@@ -116,7 +111,7 @@ def _define(name: str, kernel: CompiledKernel) -> Any:
         mutates_args=[argument for argument, kind in types.items() if "!" in kind],
         schema=f"({', '.join(f'{kind} {argument}' for argument, kind in types.items())}) -> {results}",
     )
-    device = "cuda" if _DLPACK_CUDA in Backend(kernel.target).kind.devices else "cpu"
+    device = "cuda" if is_gpu(kernel.target) else "cpu"
     custom.register_fake(functools.partial(_fake_outputs, signature, device))
     return custom
 

@@ -30,7 +30,7 @@ class Site:
         """The file looks as if it had been there since before this process began."""
         file = self.path / f"{module}.py"
         file.write_text("import attrs, tilecore, toy\nTILECORE_API = 1\n" + textwrap.dedent(source))
-        os.utime(file, (tilecore.IMPORTED_AT - 10,) * 2)
+        os.utime(file, (tilecore._IMPORTED_AT - 10,) * 2)
         sys.path_importer_cache.pop(str(self.path), None)
         self.modules.append(module)
 

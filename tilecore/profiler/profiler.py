@@ -34,8 +34,7 @@ class Tolerance:
 
 
 def written_inputs(signature: Signature, inputs: Sequence[Any]) -> list[Any]:
-    params = [param for index, param in enumerate(signature.params) if index not in signature.outputs]
-    return [value for param, value in zip(params, inputs, strict=True) if param in signature.written]
+    return [value for param, value in zip(signature.inputs, inputs, strict=True) if param in signature.written]
 
 
 def results_of(function: Callable[..., Any], signature: Signature, inputs: Sequence[Any]) -> list[Any]:

@@ -91,7 +91,7 @@ def make_input(param: Param, supply: TensorSupplyType, target: Target, sizes: Ma
 def make_inputs(signature: Signature, supply: TensorSupplyType, target: Target, sizes: Mapping[str, int]) -> list[Any]:
     """An argument for each parameter that is not an output. `sizes` gives scalars and dynamic sizes, by name."""
     inputs = []
-    for param in (each for index, each in enumerate(signature.params) if index not in signature.outputs):
+    for param in signature.inputs:
         if not (isinstance(param, Buffer) and param.strides):
             inputs.append(make_input(Param.of(param), supply, target, sizes))
             continue

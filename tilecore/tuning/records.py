@@ -26,9 +26,6 @@ class Trial:
     latency: float | None = attrs.field(default=None, validator=optional(instance_of(float)))
     skipped: str = attrs.field(default="", validator=instance_of(str))
 
-    def skipping(self, reason: str) -> Trial:
-        return attrs.evolve(self, latency=None, skipped=reason)
-
 
 @attrs.frozen
 class Record:

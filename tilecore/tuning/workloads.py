@@ -54,7 +54,7 @@ class Workloads:
 
     def get(self, signature: Signature, given: Sequence[Any] | None) -> Prepared:
         """`given` are the arguments of the call that started the search, if it had any."""
-        params = [Param.of(param) for index, param in enumerate(signature.params) if index not in signature.outputs]
+        params = [Param.of(param) for param in signature.inputs]
         key = repr((params, given and [*map(describe, given)]))
         if self._last is None or self._last[0] != key:
             if given is not None:

@@ -52,7 +52,7 @@ class Binder:
     ) -> None:
         self._signature, self._device_kind, self._current_device = signature, device_kind, current_device
         self._library = library
-        self._inputs = contract.inputs_of(signature)
+        self._inputs = signature.inputs
         self._checkers: dict[tuple[Buffer, ...], _Checker] = {}
 
     def __call__(self, args: Sequence[Any]) -> Call:

@@ -122,10 +122,6 @@ def _any_of(conditions: Collection[Expr]) -> Expr:
     return functools.reduce(functools.partial(build.op, "or"), conditions, build.lift(False))
 
 
-def inputs_of(signature: Signature) -> tuple[Buffer | Var, ...]:
-    return tuple(param for index, param in enumerate(signature.params) if index not in signature.outputs)
-
-
 def stored_shape(tensor: Buffer, shape: tuple[Expr, ...]) -> tuple[Expr, ...]:
     """The shape of the array that holds a tensor: four-bit elements halve the last extent."""
     return (*shape[:-1], build.ceildiv(shape[-1], 2)) if tensor.dtype.bits < 8 and shape else shape
@@ -222,7 +218,7 @@ def _packs(tensor: Buffer, geometry: Geometry) -> Expr:
 
 
 def derive(signature: Signature, absent: Collection[Buffer] = ()) -> Contract:
-    inputs = inputs_of(signature)
+    inputs = signature.inputs
     outputs = [param for index in signature.outputs if isinstance(param := signature.params[index], Buffer)]
     allocated = (*outputs, *signature.scratch)
     seen = {param: _seen(param) for param in inputs if isinstance(param, Buffer) and param not in absent}

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from tilecore import cdiv
-from tilecore_cuda.plan import LaunchPlan
+
+if TYPE_CHECKING:
+    from tilecore_cuda.plan import LaunchPlan
 
 #: A multiprocessor's warps, blocks and kilobytes of shared memory, by compute capability.
 _ROOM = {80: (64, 32, 164), 86: (48, 16, 100), 87: (48, 16, 164), 89: (48, 24, 100), 90: (64, 32, 228)}
