@@ -20,6 +20,7 @@ from tilecore.language.arrays import Array, Element, Slice, Variable
 from tilecore.language.builder import Block, Builder, Kind
 from tilecore.language.values import Value
 
+_INLINE_TYPES = ("bool", "handle", "int32", "int64", "uint32", "uint64")
 _INLINE_SIZE = 64
 
 
@@ -148,7 +149,7 @@ class Names:
             return value
         if isinstance(value, Element):
             return value.named(name)
-        inline = expr.pure and not expr.dtype.is_float and expr.size < _INLINE_SIZE
+        inline = expr.pure and expr.dtype in _INLINE_TYPES and expr.size < _INLINE_SIZE
         if inline or isinstance(expr, ir.Var):
             return value
         if isinstance(expr, ir.Address):

@@ -24,6 +24,7 @@ from tilecore.language.dtypes import element_type
 Operand = ir.Expr | int | float
 
 _MASKS = ("bit_and", "bit_or", "bit_xor", "shl", "shr")
+_JOINS = ("bit_and", "bit_or", "bit_xor", "add", "sub")
 _SPELLINGS = {"floordiv": "//", "floormod": "%", "shl": "<<", "shr": ">>", "bit_and": "&", "bit_or": "|"}
 _MAX_SIZE, _MAX_DEPTH = 4096, 64  # larger expressions are cut up, since passes walk them by recursion
 
@@ -176,11 +177,24 @@ def _natural(number: int | float) -> ir.DType:
     return FLOAT32 if isinstance(number, float) else build.const(number).dtype
 
 
+def _holds_narrow_shift(value: ir.Expr) -> bool:
+    if not isinstance(value, ir.Op) or not value.dtype.is_integer or value.dtype.bits >= 32:
+        return False
+    return value.name == "shl" or (value.name in _JOINS and any(map(_holds_narrow_shift, value.args)))
+
+
+def converted(value: Operand, dtype: ir.DType) -> ir.Expr:
+    """A conversion. As in C, a narrow integer that is shifted left and then widened keeps its high bits."""
+    if isinstance(value, ir.Op) and dtype.bits > value.dtype.bits and _holds_narrow_shift(value):
+        value = build.op(value.name, *(converted(arg, INT32) for arg in value.args))
+    return build.cast(value, dtype)
+
+
 def expr(given: Any, dtype: Any = None) -> ir.Expr:
     """The expression for a scalar, converted to `dtype` if one is named."""
     value = operand(given)
     if dtype is not None:
-        return build.cast(value, element_type(dtype))
+        return converted(value, element_type(dtype))
     return value if isinstance(value, ir.Expr) else build.const(value, _natural(value))
 
 
@@ -197,7 +211,7 @@ def index(given: Any, what: str = "an index") -> ir.Expr:
         raise TileError(f"{what} must be an integer, but `{describe(given)}` is a {value.dtype}")
     if isinstance(value, ir.Const):
         return build.const(int(value.value))
-    return build.cast(value, INT64 if value.dtype.bits == 64 else INT32)
+    return converted(value, INT64 if value.dtype.bits == 64 else INT32)
 
 
 def integer(given: Any, what: str) -> int:
@@ -269,7 +283,7 @@ def apply(name: str, *given: Any) -> Value:
         if dtype.is_float:
             raise TileError(f"`{_SPELLINGS.get(name, name)}` needs integers, but got a {dtype}")
         dtype = INT32 if "int" in kinds else FLOAT32
-    args = [build.cast(value, dtype) for value in values]
+    args = [converted(value, dtype) for value in values]
     if name in ("floordiv", "floormod", "truncdiv", "truncmod") and ir.static(args[1]) == 0:
         raise TileError("integer division by zero")
     if name in ("eq", "ne") and args[0] is args[1] and not dtype.is_float:
@@ -281,7 +295,7 @@ def select(test: Any, if_true: Any, if_false: Any) -> Value:
     """One of two scalars, promoted to one type."""
     arms = operand(if_true), operand(if_false)
     dtype = common_type(arms)
-    return Value(build.select(condition(test), *(build.cast(arm, dtype) for arm in arms)))
+    return Value(build.select(condition(test), *(converted(arm, dtype) for arm in arms)))
 
 
 def power(base: Any, exponent: Any) -> Value:
