@@ -20,26 +20,30 @@ _FLAGS = (
 )
 
 
-def find() -> str:
+def _places() -> str:
+    """Where to look for the compiler, in the form of PATH."""
     if home := os.environ.get("BISHENG_HOME"):
-        found = shutil.which("bisheng", path=os.path.join(home, "bin"))
-    else:
-        found = shutil.which("bisheng") or shutil.which("bisheng", path=headers.toolkit() / "bin")
-    if found is None:
-        raise TileError(
-            f"cannot find bisheng in {f'{home}/bin' if home else 'PATH or the CANN toolkit'}. Install CANN and source "
-            'its set_env.sh, or set BISHENG_HOME. The target "ascend-sim:a2" runs without it.'
-        )
-    return os.path.abspath(found)
+        return os.path.join(home, "bin")
+    return os.pathsep.join([*os.get_exec_path(), str(headers.toolkit() / "bin")])
 
 
 @attrs.frozen
 class Bisheng:
     name = "bisheng"
 
+    places: str = attrs.Factory(_places)
+
+    def find(self) -> str:
+        if found := shutil.which("bisheng", path=self.places):
+            return os.path.abspath(found)
+        raise TileError(
+            f"cannot find bisheng in {self.places}. Install CANN and source its set_env.sh, or set BISHENG_HOME. "
+            'The target "ascend-sim:a2" runs without it.'
+        )
+
     def identity(self) -> Mapping[str, str]:
         """Releases of CANN may differ only in the build time that the line begins with."""
-        return {"version": compilers.version(find(), "clang version")}
+        return {"version": compilers.version(self.find(), "clang version")}
 
     def flags(self, ctx: PassContext) -> tuple[str, ...]:
         return _FLAGS
@@ -50,7 +54,7 @@ class Bisheng:
         libraries = [f"-L{toolkit / 'lib64'}", "-lruntime", "-lascendcl", "-lstdc++"]
         with compilers.scratch_folder() as folder:
             (folder / "kernel.cpp").write_text(source.text, "utf-8")
-            compilers.run([find(), *_FLAGS, *includes, "kernel.cpp", *libraries, "-o", "kernel.so"], cwd=folder)
+            compilers.run([self.find(), *_FLAGS, *includes, "kernel.cpp", *libraries, "-o", "kernel.so"], cwd=folder)
             if not (folder / "kernel.so").is_file():
                 raise TileError("bisheng reported no error, but wrote no library")
             return Binary((folder / "kernel.so").read_bytes())

@@ -17,6 +17,7 @@ from tilecore.ir.dtypes import BOOL, FLOAT32, INT32
 
 NATIVE = ("add", "sub", "mul", "div", "neg", "abs", "sqrt", "exp", "log", "eq", "lt", "le")
 _WHOLE = 2.0**23  # from here on, every float32 is a whole number
+_LARGEST_ANGLE = 2.0**24
 #: Pi as a sum of numbers so short that their products with a count of turns are exact.
 _PI_PARTS = (3.140625, 9.675025939941406e-4, 1.509906724095345e-7, 5.126565838509123e-12)
 
@@ -135,13 +136,14 @@ def _is_even(whole: Real) -> Expr:
 
 
 def _sine(x: Real, shift: float) -> Real:
-    """The sine of `x + shift * pi`."""
-    turns = _round(x * (1 / math.pi) + shift)
-    rest = x
+    """The sine of `x + shift * pi`. Whole multiples of pi come off in two counts, each short enough to be exact."""
+    many = _round(x * (1 / math.pi / 4096)) * 4096
+    near = x - many * _PI_PARTS[0] - many * _PI_PARTS[1] - many * _PI_PARTS[2]
+    few, rest = _round(near * (1 / math.pi) + shift), x
     for part in _PI_PARTS:
-        rest = rest - (turns - shift) * part
+        rest = rest - many * part - (few - shift) * part
     value = rest * _series(rest * rest, [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)])
-    return _where(_is_even(turns), value, -value)
+    return _where(abs(x) > _LARGEST_ANGLE, math.nan, _where(_is_even(few), value, -value))
 
 
 def _atan(x: Real) -> Real:

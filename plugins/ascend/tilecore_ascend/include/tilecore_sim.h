@@ -1,7 +1,7 @@
 // The prelude's other half, for Huawei's CPU simulation.
 //
 // Every instruction, flag and barrier is written to a trace, which order.py checks afterwards. Huawei's code
-// computes the results, except at the four places marked below, where it departs from the A2/A3 headers.
+// computes the results, except at the five places marked below, where it departs from the A2/A3 headers.
 #pragma once
 
 namespace tc::sim {
@@ -91,6 +91,9 @@ template <class Mask, class Tile, class Other> void compare(Mask &mask, Tile &le
       bits = (c % 8 ? bits : 0) | holds << c % 8;
     }
 }
+
+// 5. Huawei's absolute value keeps the sign of a zero.
+template <class Tile> void absolute(Tile &dst, Tile &src) { pto::TABS(dst, src), pto::TADDS(dst, dst, 0); }
 }  // namespace tc::sim
 
 namespace tc {
@@ -143,7 +146,7 @@ enum { EVENT_ID1 = 1, EVENT_ID2, EVENT_ID3, EVENT_ID4, EVENT_ID5, EVENT_ID6, EVE
 #define TMAX(...) TC_ON(PIPE_V, pto::TMAX, __VA_ARGS__)
 #define TADDS(...) TC_ON(PIPE_V, pto::TADDS, __VA_ARGS__)
 #define TMULS(...) TC_ON(PIPE_V, pto::TMULS, __VA_ARGS__)
-#define TABS(...) TC_ON(PIPE_V, pto::TABS, __VA_ARGS__)
+#define TABS(...) TC_ON(PIPE_V, tc::sim::absolute, __VA_ARGS__)
 #define TEXP(...) TC_ON(PIPE_V, pto::TEXP, __VA_ARGS__)
 #define TLOG(...) TC_ON(PIPE_V, pto::TLOG, __VA_ARGS__)
 #define TSQRT(...) TC_ON(PIPE_V, pto::TSQRT, __VA_ARGS__)

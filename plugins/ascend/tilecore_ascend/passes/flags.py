@@ -348,6 +348,9 @@ def _write(items: list[_Item]) -> Iterator[Stmt]:
             yield isa.Barrier(item.pipe, loc=stmt.loc)
         yield from flags(isa.SetFlag, *item.carried)
         bodies = [tuple(_write(block)) for block in item.blocks]
+        if len(bodies) == 2 and all(bodies) and isinstance(bodies[0][0], isa.Barrier) and bodies[0][0] == bodies[1][0]:
+            yield bodies[0][0]  # both branches begin with it
+            bodies = [body[1:] for body in bodies]
         parts: dict[str, Any] = dict(
             zip(("then", "otherwise") if len(bodies) == 2 else ("body",), bodies, strict=False)
         )

@@ -14,7 +14,7 @@ from tilecore.ir import Body, Buffer, Kernel, Launch, Scope, Stmt, Var, build, s
 from tilecore_ascend import chip, isa
 from tilecore_ascend.chip import Space
 from tilecore_passes import lifetimes
-from tilecore_passes.options import NO_PIPELINING
+from tilecore_passes.options import NO_PIPELINING, NO_REUSE
 from tilecore_passes.uniformity import leaves_loop
 
 _FOR_TEMPORARIES = 32 * chip.KIB  # of UB, which is worth more than a second copy or an unshared address
@@ -148,7 +148,7 @@ def _check_room(memory: str, needed: int, limit: int, buffers: list[Buffer], ctx
     if needed > limit:
         largest = sorted(buffers, key=lambda buffer: -buffer.nbytes)
         sizes = ", ".join(f"{buffer.name} {buffer.nbytes}" for buffer in largest[:6])
-        remedy = "Use smaller tiles" + (f", or leave {lifetimes.NO_REUSE.key} off" if ctx[lifetimes.NO_REUSE] else "")
+        remedy = "Use smaller tiles" + (f", or leave {NO_REUSE.key} off" if ctx[NO_REUSE] else "")
         raise UnsupportedError(
             f"the kernel needs {needed} bytes of {memory} ({sizes}), and {ctx.target} has {limit}. {remedy}.",
             largest[0].loc,

@@ -54,7 +54,7 @@ class _Lowering(Emitter):
         halves = [[isa.allocate(name, (_HALF,), UINT8, space) for name, space in sides] for _ in range(2)]
         self.turns = itertools.cycle(enumerate(halves))
 
-    def statement(self, stmt: Stmt) -> list[Stmt] | None:
+    def statement(self, stmt: Stmt) -> list[Stmt]:
         with self.block() as code:
             match stmt:
                 case Gemm():
@@ -65,7 +65,9 @@ class _Lowering(Emitter):
                     self._store(self._reach(dst, src), _whole(src.buffer), combine is not None)
                 case ir.Fill(dst, value) if isa.space_of(dst.buffer) is Space.L1:
                     self.issue(Pipe.CUBE_LOAD, "TEXPANDS", _whole(dst.buffer), value)
-        return code or None
+                case _:
+                    self.emit(stmt)
+        return code
 
     def _reach(self, tensor: Region, tile: Region) -> Reach:
         reach = reach_of(tensor, tile.dims, self.facts)

@@ -17,25 +17,25 @@ from tilecore_ascend import compilers, headers
 _FLAGS = ("-std=c++2b", "-D__CPU_SIM", "-O0", "-w", "-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing", "-pthread")
 
 
-def _find() -> str:
-    name = os.environ.get("CXX") or "c++"
-    if found := shutil.which(name):
-        return os.path.abspath(found)
-    raise TileError(f"the Ascend simulation needs a C++ compiler, and cannot find {name}. Install g++, or set CXX.")
-
-
 @attrs.frozen
 class HostCompiler:
     name = "c++"
 
+    program: str = attrs.Factory(lambda: os.environ.get("CXX") or "c++")
+
+    def _find(self) -> str:
+        if found := shutil.which(self.program):
+            return os.path.abspath(found)
+        raise TileError(f"the Ascend simulation cannot find the C++ compiler {self.program}. Install g++, or set CXX.")
+
     def identity(self) -> Mapping[str, str]:
-        return {"version": compilers.version(_find()), "machine": os.uname().machine}
+        return {"version": compilers.version(self._find()), "machine": os.uname().machine}
 
     def flags(self, ctx: PassContext) -> tuple[str, ...]:
         return _FLAGS
 
     def build(self, source: Source, ctx: PassContext) -> Binary:
-        compiler = _find()
+        compiler = self._find()
         version = compilers.version(compiler)
         includes = [f"-I{each}" for each in (headers.OWN / "asserting", headers.OWN, headers.pto())]
         command = [compiler, *_FLAGS, *includes]

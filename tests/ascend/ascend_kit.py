@@ -1,0 +1,74 @@
+"""Building a kernel for the simulation and for the header check at once."""
+
+import functools
+import runpy
+import shutil
+import types
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tilecore
+import tilecore.language as T
+from tilecore.errors import UnsupportedError
+from tilecore.ir import visit
+from tilecore.ir.semantics import numpy_dtype
+from tilecore_ascend import isa
+from tilecore_ascend.header_check import CLANG
+
+DEVICE, SIMULATION = "ascend:a2", "ascend-sim:a2"
+programs = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "programs.py")))
+needs_clang = pytest.mark.skipif(not shutil.which(CLANG), reason=f"the header check needs {CLANG}")
+
+
+def ints(shape, dtype, low=-4, high=5, seed=0):
+    return np.random.default_rng(seed).integers(low, high, shape).astype(numpy_dtype(dtype))
+
+
+def normal(shape, dtype, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def check_headers(func, pass_configs=None):
+    """The text that the device headers have accepted, or None without Clang."""
+    if not shutil.which(CLANG):
+        warnings.warn(f"kernels are not checked against the device headers, for want of {CLANG}", stacklevel=1)
+        return None
+    configs = {"tilecore.toolchain": "header-check", **(pass_configs or {})}
+    return tilecore.compile(func, target=DEVICE, pass_configs=configs).get_kernel_source()
+
+
+def build(func, out_idx=None, pass_configs=None):
+    kernel = tilecore.compile(func, out_idx, SIMULATION, pass_configs)
+    assert check_headers(func, pass_configs) in (None, kernel.get_kernel_source())
+    return kernel
+
+
+def agree(func, *args, out_idx=-1, pass_configs=None):
+    """Assert that the simulation gives exactly the interpreter's outputs, and return the kernel."""
+    kernel = build(func, out_idx, pass_configs)
+    np.testing.assert_equal(kernel(*args), tilecore.compile(func, out_idx, "interp")(*args))
+    return kernel
+
+
+def instructions(func, **options):
+    [launch] = tilecore.lower(func, DEVICE, **options).launches
+    return visit.find(launch.body, isa.Instruction)
+
+
+@T.prim_func
+def widen_bfloat16(X: T.Tensor((16,), "bfloat16"), Y: T.Tensor((16,), "float32")):
+    with T.Kernel(1):
+        for i in T.Parallel(16):
+            Y[i] = X[i] + T.bfloat16(100)
+
+
+@functools.cache
+def simulates_bfloat16():
+    try:
+        tilecore.compile(widen_bfloat16, target=SIMULATION)
+    except UnsupportedError:
+        return False
+    return True
