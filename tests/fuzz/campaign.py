@@ -37,7 +37,7 @@ class Campaign:
     def __init__(self, options):
         self.options, self.deadline = options, time.monotonic() + 60 * options.minutes
         self.seeds, self.lock = iter(range(options.seed, options.seed + options.count)), threading.Lock()
-        self.programs, self.verdicts = 0, collections.Counter()
+        self.programs, self.verdicts, self.choices = 0, collections.Counter(), collections.Counter()
         self.failures = collections.defaultdict(list)
 
     def work(self):
@@ -57,6 +57,7 @@ class Campaign:
                 verdict = worker.judge(source, setup)
                 with self.lock:
                     self.verdicts[target, verdict.kind] += 1
+                    self.choices.update(verdict.choices)
                 if verdict.failed:
                     self.record(seed, source, setup, verdict, worker)
                     break
@@ -84,7 +85,9 @@ class Campaign:
     def summary(self):
         counts = (f"{target}: {count} {kind}" for (target, kind), count in sorted(self.verdicts.items()))
         causes = (f"{len(seeds)} on {t}, such as {seeds[:3]}: {cause}" for (t, cause), seeds in self.failures.items())
-        return "\n".join([f"{self.programs} programs; runs by target and verdict:", *counts, *causes])
+        choices = (f"{count:>7} {choice}" for choice, count in self.choices.most_common())
+        head = f"{self.programs} programs; runs by target and verdict:"
+        return "\n".join(["Runs in which the compiler noted each choice:", *choices, head, *counts, *causes])
 
 
 def replay(path, targets):

@@ -58,6 +58,8 @@ class Verdict:
 
     kind: str
     detail: str = ""
+    #: What the compiler said that it did, without names or numbers.
+    choices: frozenset = attrs.field(default=frozenset(), eq=False)
 
     @property
     def failed(self):
@@ -117,10 +119,23 @@ class _Tensor:
         return None if np.array_equal(self.bytes, expected.bytes) else f"bytes around {self.name} were overwritten"
 
 
+@functools.lru_cache(maxsize=1)
+def build(source, setup):
+    return tilecore.compile(load(source)["main"], **setup.options())
+
+
+def choices(kernel):
+    clauses = (
+        re.split(r"[;,]|(?<!`):", re.sub(r"(`\w+`(, )?)+", "`_`", str(note).partition(": ")[2]))[0]
+        for note in kernel.report.notes
+    )
+    return frozenset(re.sub(r"\d+", "N", clause.partition(" (")[0]) for clause in clauses)
+
+
 def run(source, setup):
     """The tensors as the program leaves them."""
     program, on_gpu = load(source), setup.target.partition(":")[0] == "cuda"
-    kernel, tensors, args = tilecore.compile(program["main"], **setup.options()), [], []
+    kernel, tensors, args = build(source, setup), [], []
     for param in kernel.signature.params:
         if isinstance(param, ir.Var):
             args.append(program["VALUES"][param.name])
@@ -156,7 +171,7 @@ def judge(source, setup):
     except Exception as error:
         return Verdict("refused" if isinstance(error, tilecore.TileError) else "internal error", _describe(error))
     differences = [found for got, want in zip(tensors, expected, strict=True) if (found := got.difference(want))]
-    return Verdict("mismatch", "\n".join(differences)) if differences else Verdict("agrees")
+    return Verdict("mismatch" if differences else "agrees", "\n".join(differences), choices(build(source, setup)))
 
 
 def reproducer(source, setup, verdict):

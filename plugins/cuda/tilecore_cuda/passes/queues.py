@@ -55,7 +55,11 @@ class LowerAsync:
     before = ("guard-bounds",)
 
     def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
-        return visit.map_launch_bodies(kernel, _lowered)
+        result, alignments = visit.map_launch_bodies(kernel, _lowered), dict(kernel.alignments)
+        for copy in (copy for launch in kernel.launches for copy in visit.find(launch.body, isa.CpAsync)):
+            if (root := copy.src.buffer.root) in kernel.params:
+                alignments[root] = max(alignments.get(root, 1), copy.nbytes)
+        return attrs.evolve(result, alignments=kernel.alignments | alignments)
 
 
 def _start(stmt: Stmt) -> Stmt | None:

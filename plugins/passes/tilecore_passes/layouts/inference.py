@@ -26,6 +26,7 @@ from tilecore.ir import (
     Scope,
     Stmt,
     Store,
+    Timing,
     While,
     build,
     static,
@@ -235,5 +236,5 @@ class _Repair:
 
 
 def _fragments(stmt: Stmt) -> list[Buffer]:
-    regions = (effect.region for effect in visit.effects(stmt) if effect.region)
+    regions = (effect.region for effect in visit.effects(stmt) if effect.region and effect.timing is not Timing.ENDS)
     return list(dict.fromkeys(region.buffer for region in regions if region.buffer.scope is Scope.FRAGMENT))
