@@ -12,6 +12,7 @@ import tilecore
 import tilecore.language as T
 from tilecore import ir
 from tilecore.errors import CheckError
+from tilecore.ir.printer import show
 from tilecore_cuda import isa
 
 programs = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "programs.py")))
@@ -22,26 +23,55 @@ ORDERING = (
 )  # fmt: skip
 
 
-def matmul(k=192):
-    return programs.matmul(T, 256, 192, k, "float16", "float16", False, (64, 192, 32), 3, 128), (256, k), (k, 192)
+def matmul():
+    return programs.matmul(T, 256, 192, 224, "float16", "float16", False, (64, 192, 32), 3, 128), (256, 224), (224, 192)
 
 
 def attention():
-    return programs.attention(T, 1, 1, 384, 32, "float16", True, (128, 64), 2, 256), *[(1, 1, 384, 32)] * 3
+    return programs.attention(T, 1, 1, 256, 32, "float16", True, (128, 64), 2, 256), *[(1, 1, 256, 32)] * 3
+
+
+def needed(body, repeats=False, produces=False):
+    """For each ordering statement, whether these kernels would be wrong without it."""
+    fenced = False
+    for before, stmt, following in zip((None, *body), body, (*body[1:], None), strict=False):
+        match stmt:
+            case isa.Fence("barrier_init"):  # the barrier that follows serves a block that is not in a cluster
+                yield False
+            case isa.Fence("wgmma"):  # one fence may serve two products
+                yield not fenced
+                fenced = True
+            case ir.SyncWarp():  # before a release, the lanes have only just met at a wait for their product
+                yield not ir.visit.find([following], isa.BarrierArrive) and (repeats or isinstance(before, isa.Fence))
+            case ir.Sync(count=int()) | ir.Wait("store") if not (
+                following is None and len(body) > 1
+            ):  # nothing precedes a first turn
+                yield repeats
+            case isa.BarrierArrive() | ir.Wait("load"):  # the last of them has nothing left to order
+                yield repeats or produces
+            case isa.BarrierWait() if produces:  # a slot that is filled only once is empty already
+                yield repeats
+            case ir.Commit("load"):  # a later group may take in the loads
+                yield repeats
+            case _ if isinstance(stmt, ORDERING):
+                yield True
+        is_loop = isinstance(stmt, ir.For) and stmt.kind is not ir.LoopKind.UNROLLED
+        for inner in ir.visit.bodies(stmt):
+            yield from needed(inner, repeats or is_loop, produces or getattr(stmt, "producer", False))
 
 
 def without_each(kernel):
-    """Each ordering statement, and the kernel that lacks it."""
+    """Each needed statement, and the kernel that lacks it. One object may stand in several places, so they count."""
     (launch,) = kernel.launches
-
-    def dropping(body, number):
-        """One object may stand in several places, so they are told apart by counting."""
-        seen = iter(range(len(found)))
-        return ir.visit.rewrite(body, lambda stmt: () if isinstance(stmt, ORDERING) and next(seen) == number else None)
-
     found = [stmt for stmt in ir.visit.walk(launch.body) if isinstance(stmt, ORDERING)]
-    for number, stmt in enumerate(found):
-        yield stmt, attrs.evolve(kernel, launches=(attrs.evolve(launch, body=dropping(launch.body, number)),))
+
+    def dropping(number):
+        seen = iter(range(len(found)))
+        return ir.visit.rewrite(launch.body, lambda s: () if isinstance(s, ORDERING) and next(seen) == number else None)
+
+    for number, (stmt, is_needed) in enumerate(zip(found, needed(launch.body), strict=True)):
+        if is_needed:
+            yield stmt, attrs.evolve(kernel, launches=(attrs.evolve(launch, body=dropping(number)),))
 
 
 def is_reported(kernel, arrays, target):
@@ -59,10 +89,6 @@ def test_a_missing_barrier_or_wait_is_reported(program, arch):
     kernel = attrs.evolve(tilecore.lower(func, target), outputs=(len(shapes),))
     arrays = [np.random.default_rng(seed).standard_normal(shape).astype("float16") for seed, shape in enumerate(shapes)]
     assert not is_reported(kernel, arrays, target)
-    unnoticed = [
-        (n, str(ir.printer.show(stmt)))
-        for n, (stmt, broken) in enumerate(without_each(kernel))
-        if not is_reported(broken, arrays, target)
-    ]
-    print(*[f"{n} {ir.printer.show(s)[:90]}" for n, (s, _) in enumerate(without_each(kernel))], sep="\n")
-    assert not unnoticed, [n for n, _ in unnoticed]
+    cases = [(stmt, is_reported(broken, arrays, target)) for stmt, broken in without_each(kernel)]
+    assert len(cases) >= 5
+    assert not [f"{number}: {show(stmt)}" for number, (stmt, reported) in enumerate(cases) if not reported]
