@@ -132,6 +132,38 @@ def test_threads_that_stride_touch_only_their_own_elements(arch, dtype, step):
     same(y, want)
 
 
+@pytest.mark.parametrize(("wide", "narrow"), [("float32", "bfloat16"), ("int32", "int8"), ("int64", "int32")])
+def test_a_tail_of_one_narrowed_element_writes_only_that(arch, wide, narrow):
+    @T.prim_func
+    def main(X: T.Tensor((33,), wide), Y: T.Tensor((33,), narrow)):
+        with T.Kernel(1):
+            tile = T.alloc_fragment((33, 2), wide)
+            for i, j in T.Parallel(33, 2):
+                tile[i, j] = X[i]
+            T.copy(tile[:, 1], Y)
+
+    x, y = ints(33, wide), np.full(40, 99, numpy_dtype(narrow))
+    tilecore.compile(main, target=arch)(x, y[:33])
+    same(y.astype("float64"), [*x, *[99] * 7])
+
+
+def test_iterations_on_one_thread_build_on_each_other(arch):
+    @T.prim_func
+    def main(X: T.Tensor((8, 128), "float32"), Y: T.Tensor((32,), "float32")):
+        with T.Kernel(1, threads=32):
+            x, sums = T.alloc_fragment((8, 128), "float32"), T.alloc_fragment((32,), "float32")
+            owners = T.Fragment((8, 128), forward_fn=lambda i, j: (j // 4, i * 4 + j % 4))
+            T.annotate_layout({x: owners, sums: T.Fragment((32,), forward_fn=lambda i: (i, 0))})
+            T.copy(X, x)
+            T.clear(sums)
+            for i, j in T.Parallel(8, 128):
+                sums[j // 4] += x[i, j]
+            T.copy(sums, Y)
+
+    x = ints((8, 128), "float32")
+    same(run(main, arch, x), x.reshape(8, 32, 4).sum((0, 2)))
+
+
 def test_each_threads_few_neighbours_join_into_whole_vectors():
     @T.prim_func
     def main(X: T.Tensor((512,), "float32"), Y: T.Tensor((512,), "float32")):

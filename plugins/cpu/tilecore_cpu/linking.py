@@ -13,6 +13,7 @@ from tilecore.context import Library
 from tilecore.errors import TileError
 from tilecore_cpu import pool
 from tilecore_cpu.interface import ENTRY
+from tilecore_native.jit import Modules
 
 # The functions of the C library that a kernel may call with no library, by how many floats each takes.
 _C_MATHS = {
@@ -43,14 +44,11 @@ def _family(triple: str) -> str:
     return triple.partition("-")[0].replace("arm64", "aarch64")
 
 
-def _parse(library: Library, kernel: Any, context: Any) -> Any:
+def _parse(library: Library, kernel: Any, parser: Modules) -> Any:
     if not library.path.endswith((".ll", ".bc")):
         raise TileError(f"the target 'cpu' links LLVM IR (.ll and .bc), and cannot link {library.path}")
     try:
-        if library.path.endswith(".bc"):
-            module = llvm.parse_bitcode(library.contents, context)
-        else:
-            module = llvm.parse_assembly(library.contents.decode(), context)
+        module = parser.parse(library.contents if library.path.endswith(".bc") else library.contents.decode())
         module.verify()
     except (RuntimeError, UnicodeDecodeError) as error:
         raise TileError(f"{library.path} is not valid LLVM IR: {str(error).strip()}") from error
@@ -89,9 +87,9 @@ def _check_call(callee: Any, found: dict[str, tuple[str, Any]], paths: str) -> N
         raise TileError(f"the kernel calls {callee.name} as `{called}`, but {where} defines it as `{defined}`")
 
 
-def link(kernel: Any, libraries: Sequence[Library], context: Any) -> None:
+def link(kernel: Any, libraries: Sequence[Library], parser: Modules) -> None:
     """Leave `kernel` with no undefined symbols but the pool's and the C library's, and one visible: its entry."""
-    modules = {library.path: _parse(library, kernel, context) for library in libraries}
+    modules = {library.path: _parse(library, kernel, parser) for library in libraries}
     found, paths = _definitions(modules), ", ".join(modules) or "there are none"
     for symbol in _symbols(kernel):
         if symbol.is_declaration:

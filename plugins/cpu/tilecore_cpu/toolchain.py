@@ -43,6 +43,7 @@ class Llvm:
         import llvmlite.binding as llvm
 
         from tilecore_cpu.linking import link
+        from tilecore_native.jit import Modules
 
         machine = machine_of(self.arch)
         llvm.initialize_all_targets()
@@ -52,14 +53,14 @@ class Llvm:
         except RuntimeError as error:
             raise TileError(f"this build of llvmlite cannot generate code for {machine.triple}") from error
         emitter = target.create_target_machine(features=machine.flags, opt=_LEVEL, reloc="pic", codemodel="small")
-        context = llvm.create_context()
-        module = llvm.parse_assembly(source.text, context)
-        module.data_layout = str(emitter.target_data)
-        link(module, ctx.libraries, context)
-        module.verify()
-
         tuning = llvm.create_pipeline_tuning_options(speed_level=_LEVEL)
         tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
-        passes = llvm.create_pass_builder(emitter, tuning)
-        passes.getModulePassManager().run(module, passes)
-        return Binary(emitter.emit_object(module), FrozenMap({"arena_bytes": Plan.restored(source.plan).arena_bytes}))
+        with Modules() as modules:
+            module = modules.parse(source.text)
+            module.data_layout = str(emitter.target_data)
+            link(module, ctx.libraries, modules)
+            module.verify()
+            with llvm.create_pass_builder(emitter, tuning) as passes, passes.getModulePassManager() as manager:
+                manager.run(module, passes)
+            code = emitter.emit_object(module)
+        return Binary(code, FrozenMap({"arena_bytes": Plan.restored(source.plan).arena_bytes}))

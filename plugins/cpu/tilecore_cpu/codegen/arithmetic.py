@@ -85,8 +85,8 @@ def _template(
 
 
 class Arithmetic:
-    def __init__(self, function: Function, machine: Machine) -> None:
-        self.function, self.machine = function, machine
+    def __init__(self, function: Function) -> None:
+        self.function, self.machine = function, function.module.machine
 
     def constant(self, const: Const) -> Value:
         if formats.is_narrow(const.dtype):

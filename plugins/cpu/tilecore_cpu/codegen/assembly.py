@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tilecore.ir import DType
+from tilecore_cpu.machine import Machine
 
 _FLOATS = {"float": 4, "double": 8}
 
@@ -63,8 +64,8 @@ def zeros(element: str, lanes: int) -> Value:
 
 
 class Module:
-    def __init__(self, attributes: str) -> None:
-        self.attributes = attributes
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
         self.functions: list[Function] = []
         self.declarations: dict[str, str] = {}
         self._data: dict[str, str] = {}
@@ -81,7 +82,9 @@ class Module:
     def __str__(self) -> str:
         data = [f"{name} = private constant {initializer}, align 64" for initializer, name in self._data.items()]
         parts = ["\n".join(data), *map(str, self.functions), "\n".join(self.declarations.values())]
-        return "\n\n".join([*filter(None, parts), f"attributes #0 = {{ {self.attributes} }}\n"])
+        tuning = f'"target-features"="{self.machine.flags}" "tune-cpu"="{self.machine.tuning}"'
+        attributes = f'attributes #0 = {{ nounwind noinline {tuning} "prefer-vector-width"="512" }}\n'
+        return "\n\n".join([f'target triple = "{self.machine.triple}"', *filter(None, parts), attributes])
 
 
 class Function:
@@ -197,8 +200,17 @@ class Function:
             self.line(f"store {value}, {pointer}, align {size_of(value.element)}")
         else:
             kind = "scatter" if pointer.lanes else "store"
+            if mask and kind == "store" and value.element not in _FLOATS and self.module.machine.has_avx512:
+                mask = self._opaque(self.splat(mask, value.lanes))
             name, place, mask = self._masked(kind, pointer, value.element, value.lanes, mask)
             self.call(name, [value, place, mask])
+
+    def _opaque(self, mask: Value) -> Value:
+        """Hide a mask. If LLVM 22 finds that a narrowing store has one lane on, it writes that lane unnarrowed."""
+        word = f"i{mask.lanes}"
+        bits = self.resize(self.emit(f"bitcast {mask} to {word}", word), "i64", signed=False)
+        hidden = self.emit(f'call i64 asm "", "=r,0"({bits}) nounwind willreturn memory(none)', "i64")
+        return self.emit(f"bitcast {self.resize(hidden, word, signed=False)} to {mask.type}", "i1", mask.lanes)
 
     def prefetch(self, pointer: Value, level: int) -> None:
         """Ask for a line to be brought into the first or the second level of the cache."""

@@ -20,7 +20,7 @@ from tilecore.ir.linear import Linear
 from tilecore_cpu.codegen import runs
 from tilecore_cpu.codegen.arithmetic import Arithmetic
 from tilecore_cpu.codegen.assembly import Function, Value, constant, register_type, size_of
-from tilecore_cpu.machine import CACHE_LINE, Machine
+from tilecore_cpu.machine import CACHE_LINE
 from tilecore_cpu.passes.offsets import wide_strides
 
 #: The bytes of the widest vector. So many on either side of a tile may be read, by lanes that are off.
@@ -44,9 +44,9 @@ def memory_type(dtype: DType) -> str:
 class Frame:
     """What is in scope while a function is written. At least one lane of `active` is always on."""
 
-    def __init__(self, function: Function, machine: Machine) -> None:
-        self.function, self.machine = function, machine
-        self.arithmetic = Arithmetic(function, machine)
+    def __init__(self, function: Function) -> None:
+        self.function, self.machine = function, function.module.machine
+        self.arithmetic = Arithmetic(function)
         self.vars: dict[Var, Value] = {}
         self.pointers: dict[Buffer, Value] = {}  # by root
         self.on_stack: set[Buffer] = set()  # roots whose every access is known to lie within them

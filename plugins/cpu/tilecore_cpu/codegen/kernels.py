@@ -25,7 +25,7 @@ from tilecore_cpu.codegen.assembly import Function, Module, Value, constant, reg
 from tilecore_cpu.codegen.frames import MARGIN, Frame, memory_type
 from tilecore_cpu.codegen.statements import Writer
 from tilecore_cpu.interface import ENTRY, Plan
-from tilecore_cpu.machine import Machine, machine_of
+from tilecore_cpu.machine import machine_of
 from tilecore_cpu.nodes import Lanes, Multiply
 
 _WORDS = Value("%words", "ptr")
@@ -36,15 +36,14 @@ _UNKNOWN_TRIPS = 4096  # many, since waking threads in vain costs less than leav
 
 def generate(kernel: Kernel, ctx: PassContext) -> Source:
     machine = machine_of(ctx.target.arch)
-    tuning = f'"target-features"="{machine.flags}" "tune-cpu"="{machine.tuning}" "prefer-vector-width"="512"'
-    module = Module(f"nounwind noinline {tuning}")
+    module = Module(machine)
     params = (*kernel.params, *kernel.sizes, *kernel.scratch)
     failures: list[tuple[str, Loc | None]] = []
-    entry = _frame(Function(module, ENTRY, "i64", ["ptr %context", str(_WORDS)], exported=True), machine, params)
+    entry = _frame(Function(module, ENTRY, "i64", ["ptr %context", str(_WORDS)], exported=True), params)
     arena_bytes = 0
     for number, launch in enumerate(kernel.launches):
         tiles, on_stack = _storage(launch)
-        blocks = _blocks(module, machine, f"tilecore.blocks{number}", params, launch, tiles, on_stack)
+        blocks = _blocks(module, f"tilecore.blocks{number}", params, launch, tiles, on_stack)
         with blocks.function.counting(Value("%end", "i64"), Value("%begin", "i64")) as block:
             _bind_block(blocks, launch, block)
             Writer(blocks, failures).body(launch.body)
@@ -55,12 +54,12 @@ def generate(kernel: Kernel, ctx: PassContext) -> Source:
         arena_bytes = max(arena_bytes, size)
     entry.function.line("ret i64 0")
     plan = Plan(params, tuple(failures), machine.family, machine.features, arena_bytes)
-    return Source(f'; {kernel.name!r}\ntarget triple = "{machine.triple}"\n\n{module}', plan.stored())
+    return Source(f"; {kernel.name!r}\n{module}", plan.stored())
 
 
-def _frame(function: Function, machine: Machine, params: tuple[Buffer | Var, ...]) -> Frame:
+def _frame(function: Function, params: tuple[Buffer | Var, ...]) -> Frame:
     """A frame in which the call's tensors and scalars are known."""
-    frame = Frame(function, machine)
+    frame = Frame(function)
     for number, param in enumerate(params):
         word = function.offset(_WORDS, "i64", number)
         if isinstance(param, Buffer):
@@ -91,7 +90,6 @@ def _storage(launch: Launch) -> tuple[list[Buffer], list[Buffer]]:
 
 def _blocks(
     module: Module,
-    machine: Machine,
     name: str,
     params: tuple[Buffer | Var, ...],
     launch: Launch,
@@ -100,7 +98,7 @@ def _blocks(
 ) -> Frame:
     names = [f"%tile{n}.{re.sub('[^A-Za-z0-9_]', '_', tile.name)}" for n, tile in enumerate(tiles)]
     declared = [f"ptr noalias align 64 {name}" for name in names]
-    frame = _frame(Function(module, name, "i64", [str(_WORDS), *_RANGE, *declared]), machine, params)
+    frame = _frame(Function(module, name, "i64", [str(_WORDS), *_RANGE, *declared]), params)
     frame.pointers.update((tile, Value(name, "ptr")) for tile, name in zip(tiles, names, strict=True))
     for root in on_stack:
         count = root.nbytes // root.dtype.bytes

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tilecore.ir import Region, build, int_of
 from tilecore_cpu.codegen.assembly import Function, Value, constant, constants, register_type, zeros
 from tilecore_cpu.codegen.frames import Frame
-from tilecore_cpu.machine import CACHE_LINE, Machine
+from tilecore_cpu.machine import CACHE_LINE
 from tilecore_cpu.nodes import Multiply
 from tilecore_cpu.passes.offsets import wide_strides
 
@@ -51,15 +51,15 @@ def multiply(stmt: Multiply, frame: Frame) -> None:
         streams.append(_Stream(Value(f"%next{number}", "ptr"), Value(f"%pitch{number}", "i64"), rows, lines))
         params += map(str, streams[-1][:2])
     function = Function(caller.module, f"tilecore.multiply{len(caller.module.functions)}", "void", params)
-    _Product(function, frame.machine, stmt, streams).write()
+    _Product(function, stmt, streams).write()
     caller.call(function.name, args)
 
 
 class _Product:
-    def __init__(self, function: Function, machine: Machine, stmt: Multiply, streams: list[_Stream]) -> None:
-        self.function, self.machine, self.stmt, self.streams = function, machine, stmt, streams
+    def __init__(self, function: Function, stmt: Multiply, streams: list[_Stream]) -> None:
+        self.function, self.machine, self.stmt, self.streams = function, function.module.machine, stmt, streams
         self.element = register_type(stmt.b.dtype)
-        self.lanes = machine.vector_bytes // stmt.b.dtype.bytes
+        self.lanes = self.machine.vector_bytes // stmt.b.dtype.bytes
         _, self.depth, self.width = stmt.b.dims
         self.row_step, self.depth_step = _steps(stmt.a)[:: -1 if stmt.transpose_a else 1]
         self.pitch = _steps(stmt.c)[0]

@@ -28,6 +28,7 @@ from tilecore_cpu.passes import warps
 from tilecore_cpu.passes.copies import private_locals, replicated
 from tilecore_cpu.passes.dependence import Access, Dependences, accesses, bound_within, own_accesses
 from tilecore_cpu.passes.variables import assign, variable
+from tilecore_passes import tile_ops
 from tilecore_passes.roles import rescoped
 from tilecore_passes.simplifying import prune
 from tilecore_passes.uniformity import Uniformity
@@ -83,7 +84,7 @@ def _lowered(kernel: Kernel, launch: Launch) -> Launch:
 
 class _Lowering:
     def __init__(self, kernel: Kernel, launch: Launch) -> None:
-        self.thread, self.threads = launch.thread, launch.threads
+        self.thread, self.threads, self.pinned = launch.thread, launch.threads, bool(launch.layouts)
         found = Uniformity.of(launch)
         self.vars, self.locals = set(found.vars), set(found.locals)
         self.varies = Uniformity(self.vars, self.locals).varies
@@ -173,8 +174,25 @@ class _Lowering:
                 inside = self.dependences.facts.simplify(Team(first, count).includes(self.thread))
                 return self.body(body, build.all_of([live, inside]), Team(first, count))
             case ir.Parallel():
-                return (attrs.evolve(stmt, layout=None),)
+                return self._in_safe_order(attrs.evolve(stmt, layout=None), self.pinned or stmt.layout is not None)
         return (visit.map_bodies(stmt, lambda inner: self.body(inner, live, team)),)
+
+    def _in_safe_order(self, loop: ir.Parallel, pinned: bool) -> Body:
+        """Iterations that one thread runs may build on each other, so only an axis that is proved apart stays parallel.
+
+        A program can count on that for a fragment, whose element has one owner, and wherever it pins a layout.
+        """
+        private, inner = private_locals(loop.body), bound_within(loop.body)
+        named = [(access.buffer.root, access) for access in accesses(loop) if access.buffer]
+        read = {root for root, access in named if access.mode is Mode.READ and root not in private}
+        found = [access for root, access in named if root in read and (pinned or root.scope is Scope.FRAGMENT)]
+        axes = {var: extent for var, extent in zip(loop.vars, loop.extents, strict=True) if ir.static(extent) != 1}
+        if self.dependences.aligned(found, found, axes, inner):
+            return (loop,)
+        apart = [var for var in axes if self.dependences.aligned(found, found, [var], inner)][-1:]
+        rest = tuple(var for var in loop.vars if var not in apart)
+        body = (ir.Parallel((apart[0],), (axes[apart[0]],), loop.body, loc=loop.loc),) if apart else loop.body
+        return tile_ops.serially(ir.Parallel(rest, tuple(axes.get(var, build.ONE) for var in rest), body, loc=loop.loc))
 
     def _steps(self, stmt: Stmt, team: Team) -> Body | None:
         """A statement that threads run differently, but cannot run one after another, in simpler ones."""
