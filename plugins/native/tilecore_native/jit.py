@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterable, Mapping
@@ -34,6 +35,22 @@ def _engine() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
+class Modules(contextlib.ExitStack):
+    """LLVM modules in a context of their own, all freed at the end of a `with` block.
+
+    Left to the collector, as they are when a traceback holds them, the context may go first, which crashes LLVM.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._context = self.enter_context(llvm.create_context())
+
+    def parse(self, code: str | bytes) -> Any:
+        """A module from LLVM IR, or from bitcode."""
+        parse = llvm.parse_assembly if isinstance(code, str) else llvm.parse_bitcode
+        return self.enter_context(parse(code, self._context))
+
+
 class Loaded:
     """Linked machine code, which stays in memory while this object lives. `loaded[name]` is a symbol's address."""
 
@@ -61,7 +78,8 @@ def compile_and_load(
     text: str, exports: Iterable[str], imports: Mapping[str, int] | None = None, opt: int = 0
 ) -> Loaded:
     """`load` LLVM IR, with no pass run over it. It suits small helpers, where compile time matters most."""
-    machine, module = host_machine(opt), llvm.parse_assembly(text, llvm.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    return load(machine.emit_object(module), exports, imports)
+    with Modules() as modules:
+        machine, module = host_machine(opt), modules.parse(text)
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        return load(machine.emit_object(module), exports, imports)
