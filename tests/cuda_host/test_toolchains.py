@@ -12,7 +12,7 @@ from tilecore.ir import FrozenMap, build
 from tilecore_cuda.plan import LaunchPlan
 from tilecore_cuda.toolchains import Nvcc, Nvrtc, cache_key, nvrtc
 from tilecore_cuda.toolchains.compiler import Form, Unit
-from tilecore_cuda.toolchains.occupancy import occupancy
+from tilecore_cuda.toolchains.compiler import Output, binary_of
 
 needs_toolkit = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
 each_toolchain = pytest.mark.parametrize("toolchain", [Nvrtc(), pytest.param(Nvcc(), marks=needs_toolkit)], ids=repr)
@@ -85,7 +85,8 @@ def test_registers_and_spills_are_reported():
 )
 def test_occupancy_is_the_tightest_of_the_limits(threads, shared, registers, blocks):
     plan = LaunchPlan("k", (), (), threads, shared, build.TRUE)
-    assert occupancy("sm_90a", [plan], registers) == {"blocks_per_multiprocessor": blocks}
+    binary = binary_of(Output(b"", f"Used {registers} registers"), Source("", (plan,)), "sm_90a")
+    assert binary.resources["blocks_per_multiprocessor"] == blocks
 
 
 @each_toolchain

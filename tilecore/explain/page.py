@@ -8,7 +8,7 @@ from html import escape
 
 from tilecore.compiled import CompiledKernel
 from tilecore.explain.pictures import layout_picture, lifetimes_picture
-from tilecore.explain.sections import Section, decided, replay, sections, tile_type
+from tilecore.explain.sections import Section, decided, layouts_in_use, replay, sections, tile_type
 from tilecore.ir import Layout
 from tilecore.ir.printer import show
 from tilecore.pipeline import Step
@@ -67,14 +67,13 @@ def _pass(step: Step, slowest: float) -> str:
 
 
 def _pictures(steps: Sequence[Step]) -> Iterator[str]:
-    placed = next((step.after for step in steps if any(launch.placement for launch in step.after.launches)), None)
-    if placed:
+    if placed := [launch for launch in decided(steps) if launch.placement]:
         yield "<h2>Lifetimes in shared memory</h2>"
         yield '<p class="aside">Each buffer from its first use to its last. Point at a dark band for the line.</p>'
-        yield from (lifetimes_picture(launch) for launch in placed.launches if launch.placement)
+        yield from map(lifetimes_picture, placed)
     holders: dict[Layout, list[str]] = {}
     for launch in decided(steps):
-        for buffer, layout in launch.layouts.items():
+        for buffer, layout in layouts_in_use(launch).items():
             holders.setdefault(layout, []).append(f"{buffer.name}: {tile_type(buffer)}")
     if holders:
         yield "<h2>Who holds each element</h2>"

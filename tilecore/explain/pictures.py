@@ -11,7 +11,7 @@ from tilecore.ir import Buffer, Digit, Launch, Layout, visit
 from tilecore.text import size_of
 
 _ROWS, _COLUMNS = 32, 32  # of the corner of a tile that is drawn
-_CELL_WIDTH, _CELL_HEIGHT = 30, 17
+_CELL_WIDTH, _CELL_HEIGHT, _LETTER_WIDTH = 30, 17, 7
 
 
 def _svg(width: float, height: float, shapes: Iterable[str]) -> str:
@@ -65,7 +65,7 @@ def lifetimes_picture(launch: Launch) -> str:
     left, top, width, height = 70, 10, 890, max(120, min(36 * len(launch.placement), 600))
     moments, uses = _uses(launch)
     step, scale = width / moments, height / max(launch.shared_bytes, 1)
-    shapes = [_box(left, top, width, height, "#8882", "unused")]
+    shapes, names = [_box(left, top, width, height, "#8882", "unused")], []
     for number, (buffer, offset) in enumerate(launch.placement.items()):
         first, last = min(uses[buffer], default=0), max(uses[buffer], default=moments - 1)
         y, tall, hue = top + offset * scale, max(buffer.nbytes * scale - 1, 2), (210 + number * 137) % 360
@@ -74,8 +74,10 @@ def lifetimes_picture(launch: Launch) -> str:
         for moment, use in uses[buffer].items():
             shapes.append(_box(left + moment * step, y, step - 1, tall, f"hsl({hue} 60% 70%)", f"{name}: {use}"))
         if tall >= 10:
-            shapes.append(_label(left + (first + last + 1) * step / 2, y + tall / 2 + 4, name))
+            margin = len(name) * _LETTER_WIDTH / 2
+            middle = max(margin, min((first + last + 1) * step / 2, width - margin))
+            names.append(_label(left + middle, y + tall / 2 + 4, name))
     for address in (0, launch.shared_bytes):
         shapes.append(_label(left - 6, top + address * scale + 4, size_of(address), "end", "axis"))
     shapes.append(_label(left + width, top + height + 16, "statements, in program order →", "end", "axis"))
-    return _svg(left + width, top + height + 24, shapes)
+    return _svg(left + width, top + height + 24, shapes + names)

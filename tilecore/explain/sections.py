@@ -30,8 +30,15 @@ def replay(kernel: CompiledKernel) -> list[Step]:
 
 
 def decided(steps: Sequence[Step]) -> tuple[Launch, ...]:
-    """The launches just before they become per-thread code, when every choice has been made and still shows."""
-    return next((step.after.launches for step in reversed(steps) if step.after.level is not Level.MACHINE), ())
+    """The launches when every choice has been made and still shows: once memory is placed, or before lowering."""
+    kernels = [step.after for step in steps if step.after.level is not Level.MACHINE]
+    placed = [kernel for kernel in kernels if any(launch.placement for launch in kernel.launches)]
+    return next((kernel.launches for kernel in (*placed, *reversed(kernels))), ())
+
+
+def layouts_in_use(launch: Launch) -> dict[Buffer, Layout]:
+    used = {buffer.root for buffer in visit.buffers(launch.body)}
+    return {buffer: layout for buffer, layout in launch.layouts.items() if buffer.root in used}
 
 
 def tile_type(buffer: Buffer) -> str:
@@ -53,19 +60,24 @@ def _ownership(layout: Layout) -> str:
 
 
 def _layouts(launch: Launch) -> Iterator[Row]:
-    for buffer, layout in launch.layouts.items():
+    for buffer, layout in layouts_in_use(launch).items():
         yield buffer.name, tile_type(buffer), _ownership(layout)
     for buffer, swizzle in launch.swizzles.items():
-        yield buffer.name, tile_type(buffer), f"in shared memory, swizzled within {swizzle.width} bytes"
+        if buffer in launch.placement:
+            yield buffer.name, tile_type(buffer), f"in shared memory, swizzled within {swizzle.width} bytes"
 
 
 def _schedule(launch: Launch) -> Iterator[Row]:
-    for role in visit.find(launch.body, Threads):
-        yield "producer" if role.producer else "role", f"threads {role.first}-{role.first + role.count - 1}"
+    roles = visit.find(launch.body, Threads)
+    nested = {id(inner) for role in roles for inner in visit.find(role.body, Threads)}
+    other = "consumer" if any(role.producer for role in roles) else "role"
+    for role in (role for role in roles if id(role) not in nested):
+        yield "producer" if role.producer else other, f"threads {role.first}-{role.first + role.count - 1}"
     for channel in dict.fromkeys(handover.channel for handover in visit.find(launch.body, Handover)):
-        yield "channel", f"{channel.name}, with {channel.stages} stages"
+        yield "channel", f"{channel.name}, with {channel.stages} stage{'s' * (channel.stages > 1)}"
     for loop in visit.find(launch.body, For):
-        if queues := sorted({started.queue for started in visit.find(loop.body, Async)}):
+        queues = sorted({started.queue for started in visit.find(loop.body, Async)})
+        if queues and not any(visit.find(inner.body, Async) for inner in visit.find(loop.body, For)):
             pending = max((wait.pending for wait in visit.find(loop.body, Wait)), default=0)
             yield "loop", f"asynchronous {' and '.join(queues)}, leaving {pending} pending, at {_place(loop.loc)}"
 
@@ -103,7 +115,7 @@ def sections(kernel: CompiledKernel, steps: Sequence[Step]) -> list[Section]:
         suffix = f" of launch {number + 1}" if count > 1 else ""
         if number < len(launches):
             found.append(Section(f"Layouts{suffix}", (), tuple(_layouts(launches[number]))))
-            found.append(Section(f"Roles and pipelines{suffix}", (), tuple(_schedule(launches[number]))))
+            found.append(Section(f"Roles and pipelines{suffix}", (), tuple(dict.fromkeys(_schedule(launches[number])))))
         columns = ("buffer", "offset", "size", "shares bytes with")
         found.append(Section(f"Shared memory{suffix}", columns, tuple(_shared_map(kernel, number))))
     notes = tuple((note.source, f"{note.message}\n{_place(note.loc)}".strip()) for note in kernel.report.notes)

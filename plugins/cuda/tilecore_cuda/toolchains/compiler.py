@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import enum
+import functools
 import re
 from typing import NamedTuple, Protocol
 
 from tilecore.backend import Binary, Source
 from tilecore.errors import TileError
 from tilecore.ir import FrozenMap
-from tilecore_cuda.toolchains.occupancy import occupancy
+from tilecore_cuda.chip import Chip
 
 #: Line information holds a source's full path. A fixed one keeps the working folder out of the binary.
 VIRTUAL_FOLDER = "/tilecore"
@@ -52,11 +53,13 @@ _UNDEFINED = re.compile(r"(?:Unresolved extern \w+|Undefined reference to) '([^'
 
 
 def binary_of(output: Output, source: Source, arch: str) -> Binary:
-    """A cubin with ptxas's figures. Of several functions, each figure is the greatest."""
+    """A cubin with ptxas's figures. Of several functions, each figure is the worst."""
     found = {name: re.findall(pattern, output.log) for name, pattern in _FIGURES.items()}
     resources = {name: max(map(int, numbers)) for name, numbers in found.items() if numbers}
     resources |= {name: count for name, warning in _SETBACKS.items() if (count := output.log.count(warning))}
-    resources |= occupancy(arch, source.plan or (), resources.get("registers", 0))
+    if source.plan:
+        fit = functools.partial(Chip.of(arch).blocks_that_fit, registers=resources.get("registers") or 1)
+        resources["blocks_per_multiprocessor"] = min(fit(plan.threads, plan.shared_bytes) for plan in source.plan)
     return Binary(output.contents, FrozenMap(resources))
 
 
