@@ -11,8 +11,7 @@ from tilecore.errors import TileError
 from tilecore.ir import FrozenMap, build
 from tilecore_cuda.plan import LaunchPlan
 from tilecore_cuda.toolchains import Nvcc, Nvrtc, cache_key, nvrtc
-from tilecore_cuda.toolchains.compiler import Form, Unit
-from tilecore_cuda.toolchains.compiler import Output, binary_of
+from tilecore_cuda.toolchains.compiler import Form, Output, Unit, binary_of
 
 needs_toolkit = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
 each_toolchain = pytest.mark.parametrize("toolchain", [Nvrtc(), pytest.param(Nvcc(), marks=needs_toolkit)], ids=repr)

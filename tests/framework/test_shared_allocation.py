@@ -41,7 +41,9 @@ def regions(kernel):
 )
 def test_buffers_overlap_unless_each_is_given_a_region_in_order_of_declaration(arch, configs, offsets, total):
     kernel = tilecore.compile(phases, 1, f"cuda-sim:{arch}", configs)
-    assert regions(kernel) == dict(zip(("odd", "small", "large"), zip(offsets, (20, 400, 1024), strict=True), strict=True))
+    assert regions(kernel) == dict(
+        zip(("odd", "small", "large"), zip(offsets, (20, 400, 1024), strict=True), strict=True)
+    )
     assert kernel.report.shared_bytes == total
     assert tilecore.compile(phases, 1, f"cuda:{arch}", configs).get_kernel_source().count("__shared__") == 1
 
@@ -56,15 +58,16 @@ def test_a_lifetime_lasts_until_the_wait_of_an_asynchronous_use(waits_at_once):
     @T.prim_func
     def main(X: T.Tensor((3, 256), "float32"), Y: T.Tensor((3, 256), "float32")):
         with T.Kernel(1, threads=64):
-            sent, other = T.alloc_shared((256,), "float32"), T.alloc_shared((256,), "float32")
-            for i in T.Parallel(256):
-                sent[i] = X[0, i] + 1
-            T.tma_copy(sent, Y[0, :])
+            ahead, other = T.alloc_shared((256,), "float32"), T.alloc_shared((256,), "float32")
+            T.copy(X[0, :], ahead)
+            T.copy(ahead, Y[0, :])
+            T.async_copy(X[2, :], ahead)  # fetched ahead, and never read
             if waits_at_once:
-                T.tma_store_wait()
+                T.ptx_wait_group(0)
             reverse(X, Y, 1, other, 256)
-            T.tma_store_wait()
+            if not waits_at_once:
+                T.ptx_wait_group(0)
 
     kernel, x = tilecore.compile(main, 1, "cuda-sim:sm_90a"), np.arange(768, dtype="float32").reshape(3, 256)
-    assert (regions(kernel)["sent"] == regions(kernel)["other"]) == waits_at_once
-    np.testing.assert_array_equal(kernel(x)[:2], [x[0] + 1, x[1, ::-1] + 1])
+    assert (regions(kernel)["ahead"] == regions(kernel)["other"]) == waits_at_once
+    np.testing.assert_array_equal(kernel(x)[:2], [x[0], x[1, ::-1] + 1])
