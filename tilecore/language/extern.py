@@ -6,10 +6,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import attrs
+
 from tilecore import ir
 from tilecore.errors import TileError
 from tilecore.language import arrays, maths, threads, values
-from tilecore.language.builder import emit
+from tilecore.language.builder import current, emit
 from tilecore.language.dtypes import element_type
 from tilecore.language.values import Value
 
@@ -57,7 +59,20 @@ def call_extern(*args: Any, dtype: Any = None) -> Any:
     given = tuple(values.expr(address_of(x) if isinstance(x, arrays.Array | arrays.Slice) else x) for x in operands)
     if result in ("", "void", "handle"):
         return emit(ir.CallExtern(name, given))
+    launch = current().launch
+    if launch.header.sources and _without_unread_results not in launch.finishers:
+        launch.finishers.append(_without_unread_results)
     return threads.result_of(lambda var: ir.CallExtern(name, given, var), element_type(result))
+
+
+def _without_unread_results(body: ir.Body) -> ir.Body:
+    """Programs name a result's type even for a function of their own source that returns nothing."""
+    read = {var for stmt in ir.visit.walk(body) for operand in ir.visit.operands(stmt) for var in operand.free}
+
+    def rule(stmt: ir.Stmt) -> ir.Stmt | None:
+        return attrs.evolve(stmt, result=None) if isinstance(stmt, ir.CallExtern) and stmt.result not in read else None
+
+    return ir.visit.rewrite(body, rule)
 
 
 def evaluate(value: Any) -> None:
