@@ -164,6 +164,21 @@ def test_iterations_on_one_thread_build_on_each_other(arch):
     same(run(main, arch, x), x.reshape(8, 32, 4).sum((0, 2)))
 
 
+def test_an_offset_that_a_thread_loaded_earlier_may_lead_to_another_threads_element():
+    @T.prim_func
+    def main(Shifts: T.Tensor((128,), "int32"), Y: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            tx, tile = T.get_thread_binding(), T.alloc_shared((128,), "int32")
+            shift = Shifts[tx]
+            T.fill(tile, 5)
+            Y[tx] = tile[tx + shift]
+            T.sync_threads()
+            if tx == 0:
+                tile[tx + shift] = 6
+
+    same(run(main, "cpu", -np.arange(128, dtype="int32")), [5] * 128)
+
+
 def test_each_threads_few_neighbours_join_into_whole_vectors():
     @T.prim_func
     def main(X: T.Tensor((512,), "float32"), Y: T.Tensor((512,), "float32")):

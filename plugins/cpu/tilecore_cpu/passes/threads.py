@@ -129,7 +129,7 @@ class _Lowering:
     def _aligned(self, first: list[Access], second: list[Access], code: list[Stmt]) -> bool:
         if self.dependences.commute(first, second):
             return True
-        return self.dependences.aligned(first, second, [self.thread], bound_within(code))
+        return self.dependences.aligned(first, second, [self.thread], bound_within(code) | self.vars)
 
     def _is_per_thread(self, stmt: Stmt) -> bool:
         """Whether a statement, leaving its bodies aside, must run for each thread."""
