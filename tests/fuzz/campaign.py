@@ -25,6 +25,7 @@ def _arguments(argv):
     parser.add_argument("--target", action="append", help=f"repeat it for several (default: {', '.join(TARGETS)})")
     parser.add_argument("--profile", choices=PROFILES, default="full", help="what programs may hold")
     parser.add_argument("--variations", type=int, default=1, help="runs with optimisations switched, for each target")
+    parser.add_argument("--once", action="store_true", help="run each program once: targets and variations take turns")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--timeout", type=float, default=120, help="the seconds that one run may take")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="start nothing after this long")
@@ -48,15 +49,24 @@ class Campaign:
         finally:
             worker.stop()
 
-    def try_program(self, seed, worker):
-        source = generate(random.Random(seed), self.options.profile)
+    def setups(self, seed):
+        """For each target, its default setup and its variations."""
+        found = []
         for target in self.options.target or TARGETS:
             chooser = random.Random(f"{seed} {target}")
-            setups = [Setup(target), *(varied(chooser, target) for _ in range(self.options.variations))]
+            found.append([Setup(target), *(varied(chooser, target) for _ in range(self.options.variations))])
+        if self.options.once:
+            turn, target = divmod(seed, len(found))
+            return [[found[target][turn % len(found[target])]]]
+        return found
+
+    def try_program(self, seed, worker):
+        source = generate(random.Random(seed), self.options.profile)
+        for setups in self.setups(seed):
             for setup in dict.fromkeys(setups):
                 verdict = worker.judge(source, setup)
                 with self.lock:
-                    self.verdicts[target, verdict.kind] += 1
+                    self.verdicts[setup.target, verdict.kind] += 1
                     self.choices.update(verdict.choices)
                 if verdict.failed:
                     self.record(seed, source, setup, verdict, worker)

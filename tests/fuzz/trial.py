@@ -1,11 +1,13 @@
 """Running one program on one target, and comparing what it leaves with what the interpreter left."""
 
+import contextlib
 import functools
 import hashlib
 import linecache
 import re
 import traceback
 import zlib
+from unittest import mock
 
 import attrs
 import numpy as np
@@ -132,6 +134,11 @@ def choices(kernel):
     return frozenset(re.sub(r"\d+", "N", clause.partition(" (")[0]) for clause in clauses)
 
 
+def _few_resident_blocks():
+    """So few that the loops of a persistent grid go round, however small it is. Clusters have at most two blocks."""
+    return mock.patch("tilecore_cuda.runtime.function.Function._count_resident", return_value=2)
+
+
 def run(source, setup):
     """The tensors as the program leaves them."""
     program, on_gpu = load(source), setup.target.partition(":")[0] == "cuda"
@@ -142,7 +149,8 @@ def run(source, setup):
         else:
             tensors.append(_Tensor(param, program))
             args.append(tensors[-1].on_gpu() if on_gpu else tensors[-1].on_host())
-    kernel(*args)
+    with _few_resident_blocks() if on_gpu else contextlib.nullcontext():
+        kernel(*args)
     for tensor in tensors if on_gpu else ():
         tensor.bytes[:] = tensor.device_bytes.cpu().numpy()
     return tensors

@@ -89,7 +89,7 @@ def _swizzled(kernel: Kernel, launch: Launch) -> Launch:
             exposed.update(expr.buffer.root for expr in operands if isinstance(expr, Address))
         for tile, width in _operands(stmt, launch, here.facts) if isinstance(stmt, Gemm) else ():
             if swizzle := chosen.get(tile.buffer.root) or _widest(tile.buffer):
-                narrowed = math.gcd(swizzle.width, width if width >= _NARROWEST else 0)
+                narrowed = math.gcd(swizzle.width, 0 if width % _NARROWEST else width)
                 chosen[tile.buffer.root] = attrs.evolve(swizzle, width=narrowed)
     savings: dict[Buffer, int] = {}
     for buffer, position in _places(launch, site, {*chosen, *exposed}):

@@ -1,0 +1,57 @@
+"""Programs that random testing showed to be compiled wrongly, cut down. Each must agree with the interpreter."""
+
+import numpy as np
+import pytest
+
+import tilecore
+import tilecore.language as T
+from tilecore import ir
+from tilecore.ir.semantics import numpy_dtype
+
+pytestmark = pytest.mark.parametrize("target", ["cuda-sim:sm_90a", "cuda-sim:sm_80"])
+
+
+def agrees(func, target, *scalars, **configs):
+    """Run on small whole numbers. Scalar parameters come last."""
+    results = []
+    for where in ("interp", target):
+        kernel = tilecore.compile(func, target=where, pass_configs=configs)
+        tensors = [param for param in kernel.signature.params if isinstance(param, ir.Buffer)]
+        numbers = np.random.default_rng(0)
+        results.append([numbers.integers(0, 4, each.dims).astype(numpy_dtype(each.dtype)) for each in tensors])
+        kernel(*results[-1], *scalars)
+    for want, got in zip(*results, strict=True):
+        np.testing.assert_array_equal(got, want)
+
+
+def test_a_roles_own_barrier_does_not_hold_back_other_threads(target):
+    @T.prim_func
+    def main(X: T.Tensor((256,), "int32"), Y: T.Tensor((2, 256), "int32")):
+        with T.Kernel(1, threads=128):
+            first, second = T.alloc_shared((256,), "int32"), T.alloc_shared((256,), "int32")
+            held = T.alloc_fragment((256,), "int32")
+            if T.get_thread_binding() < 64:
+                T.copy(X, first)
+                for i in T.Parallel(256):
+                    held[i] = first[255 - i]
+                T.copy(held, first)
+                T.copy(held, Y[0, :])
+            for i in T.Parallel(256):
+                second[255 - i] = X[i]
+            T.copy(second, Y[1, :])
+
+    agrees(main, target)
+
+
+def test_warpgroups_whose_shares_are_not_whole_swizzles(target):
+    @T.prim_func
+    def main(A: T.Tensor((64, 32), "float16"), B: T.Tensor((32, 48), "float16"), C: T.Tensor((64, 48), "float32")):
+        with T.Kernel(1, threads=256):
+            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 48), "float16")
+            c = T.alloc_fragment((64, 48), "float32")
+            T.copy(A, a)
+            T.copy(B, b)
+            T.gemm(a, b, c, clear_accum=True)
+            T.copy(c, C)
+
+    agrees(main, target)
