@@ -122,6 +122,26 @@ def test_threads_gather_rows_and_signal_when_they_land(target):
 
 
 @on_hopper
+def test_no_barrier_stands_between_roles_that_wait_for_each_other(target):
+    @T.prim_func
+    def main(X: T.Tensor((128,), "int32"), Y: T.Tensor((2, 128), "int32")):
+        with T.Kernel(1, threads=256):
+            s = T.alloc_shared((128,), "int32")
+            done = T.alloc_barrier(128)
+            T.copy(X, s)
+            with T.ws(1):
+                T.barrier_wait(done, 0)
+                T.copy(Y[0, :], Y[1, :])
+            with T.ws(0):
+                for i in T.Parallel(128):
+                    Y[0, i] = s[127 - i]
+                T.barrier_arrive(done)
+
+    x = np.arange(128, dtype="int32")
+    assert_array_equal(run(main, target, x), [x[::-1]] * 2)
+
+
+@on_hopper
 def test_bulk_stores_from_two_buffers(target):
     @T.prim_func
     def main(X: T.Tensor((K, 64), "float16"), Y: T.Tensor((K, 64), "float16")):

@@ -136,7 +136,19 @@ class _Placer:
         return _Piece(tuple(code), head, pending, cuts)
 
     def pieces(self, body: Body, team: Team) -> list[_Piece]:
-        return [piece for stmt in body for piece in self.split(stmt, team)]
+        """Roles that the program orders itself may wait for each other, so no barrier can stand between them."""
+        pieces: list[_Piece] = []
+        roles: set[int] = set()  # the threads of those that the last piece holds
+        for stmt in body:
+            own = set(range(stmt.first, stmt.first + stmt.count)) if isinstance(stmt, Threads) else set()
+            new = self.split(stmt, team)
+            is_idle = not any(piece.head or piece.tail or piece.cuts for piece in new)
+            if roles and self.ordered_by_hand and (roles.isdisjoint(own) if own else is_idle):
+                (code, head, tail, _), (piece,) = pieces.pop(), new
+                new, own = [_Piece(code + piece.code, [*head, *piece.head], [*tail, *piece.tail])], own | roles
+            pieces += new
+            roles = own
+        return pieces
 
     def split(self, stmt: Stmt, team: Team) -> list[_Piece]:
         """All threads must have read a statement's operands before any goes on to change them."""
