@@ -6,18 +6,22 @@ NO_WGMMA = Option("tl.disable_wgmma", False, "Multiply with `mma.sync`, even on 
 NO_BULK = Option("tl.disable_tma_lower", False, "Use TMA only where the program asks for it by name.")
 NO_PRODUCER = Option("tl.disable_warp_specialized", False, "Add no warps that load tiles for the others.")
 NO_STAGING = Option("tilecore.cuda.disable_staged_stores", False, "Store accumulators to tensors as written.")
+NO_LATE_STORES = Option("tilecore.cuda.disable_late_stores", False, "Store each tile before beginning the next.")
 NO_PERSISTENCE = Option("tilecore.cuda.disable_persistent", False, "Start one block for each of the grid's.")
 NO_REORDERING = Option("tilecore.cuda.disable_block_order", False, "Start blocks in the grid's own order.")
 NO_MULTICAST = Option("tilecore.cuda.disable_multicast", False, "Never pair blocks to share their loads.")
 NO_OVERLAP = Option("tilecore.cuda.disable_overlap", False, "Wait for each product where it is written.")
 NO_TURNS = Option("tilecore.cuda.disable_ping_pong", False, "Let warpgroups start products without taking turns.")
 WATCHDOG = Option("tilecore.cuda.watchdog", False, "Make a wait at an mbarrier trap after some seconds, not hang.")
+X = Option("tilecore.x", "", "experiment")
 
 ALL = (
+    X,
     NO_WGMMA,
     NO_BULK,
     NO_PRODUCER,
     NO_STAGING,
+    NO_LATE_STORES,
     NO_PERSISTENCE,
     NO_REORDERING,
     NO_MULTICAST,

@@ -22,6 +22,7 @@ from tilecore.ir import (
     Expr,
     Fill,
     For,
+    Gemm,
     If,
     Launch,
     Mode,
@@ -33,6 +34,7 @@ from tilecore.ir import (
     Timing,
     Wait,
     While,
+    build,
     visit,
 )
 from tilecore_passes.options import AGGRESSIVE_REUSE, NO_REUSE
@@ -53,6 +55,8 @@ def overwrites(stmt: Stmt, root: Buffer) -> bool:
             return buffer is root
         case Copy(_, dst, None) | Fill(dst):
             whole = dst.buffer.root is root and dst.is_whole and dst.buffer.nbytes == root.nbytes
+        case Gemm(c=c, clear=clear):
+            whole = c.buffer is root and c.is_whole and clear is build.TRUE
         case Parallel(variables, extents, body):
             whole = extents == root.shape and _stores_to(body, root, variables)
         case _:

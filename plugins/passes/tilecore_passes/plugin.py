@@ -29,6 +29,7 @@ def tilecore_passes(target: Target) -> Iterable[Pass]:
         per_thread,
         reductions,
         roles,
+        running_sums,
         simplifying,
         variables,
     )
@@ -45,6 +46,7 @@ def tilecore_passes(target: Target) -> Iterable[Pass]:
         inference.AssignThreads(),
         masks.SplitMasks(),
         masks.FoldClears(),
+        running_sums.DeferReductions(),
         reductions.LowerReductions(),
         barriers.PlaceBarriers(),
         per_thread.LowerParallel(),

@@ -40,7 +40,9 @@ from tilecore.ir import (
 from tilecore.ir.dtypes import FLOAT32, INT32
 from tilecore_passes import tile_ops
 from tilecore_passes.layouts.shapes import team_of
-from tilecore_passes.walking import WARP
+from tilecore_passes.walking import WARP, Uses
+
+_CHAINS = 2
 
 
 @attrs.frozen
@@ -57,14 +59,14 @@ class LowerReductions:
 def _lowered(body: Body, launch: Launch) -> Body:
     result: list[Stmt] = []
     for old in body:
-        stmt = old
+        code: Body = (old,)
         after: list[Stmt] = []
-        for root, op in _only_updated(stmt):
+        for root, op in _only_updated(old):
             partial = Partial.of(root, op, launch)
             result += visit.as_body(partial.start(), old)
             after += visit.as_body(partial.finish(), old)
-            (stmt,) = visit.rewrite((stmt,), partial.gather)
-        result += [visit.map_bodies(stmt, lambda inner: _lowered(inner, launch)), *after]
+            code = visit.rewrite(code, partial.gather)
+        result += [*(visit.map_bodies(stmt, lambda inner: _lowered(inner, launch)) for stmt in code), *after]
     return tuple(result)
 
 
@@ -103,7 +105,7 @@ class Partial:
         return Partial(root, op, layout, launch.thread, values)
 
     def _each(self, body: Callable[[Var], Body]) -> Stmt:
-        return each_register(self.layout.register_count, body)
+        return each_register(self.values.dims[0], body)
 
     def _fold(self, register: Expr, value: Expr) -> Store:
         return Store(self.values, (register,), build.op(self.op, Load(self.values, (register,)), value))
@@ -114,27 +116,40 @@ class Partial:
         nothing = build.const(-0.0, dtype) if self.op == "add" and dtype.is_float else build.identity(self.op, dtype)
         return Alloc(self.values), self._each(lambda r: (Store(self.values, (r,), nothing),))
 
-    def gather(self, loop: Stmt) -> Stmt | None:
+    def gather(self, loop: Stmt) -> Body | None:
+        """A loop that updates the thread's share in the place of the fragment."""
         if not isinstance(loop, Parallel) or loop.layout is None:
             return None
-        once = loop.layout.is_first_replica(self.thread)
+        once, count = loop.layout.is_first_replica(self.thread), self.layout.register_count
+        # Each step of a search for the greatest waits for the one before, so several searches run side by side.
+        in_registers = any(root and root.scope is Scope.FRAGMENT for root in Uses.of(loop).touched - {self.root})
+        is_long = in_registers and count <= 2 and loop.layout.register_count >= 16 * count and self.op in ("min", "max")
+        chains = Buffer(f"{self.root.name}_chains", build.shape_of([count * _CHAINS]), self.values.dtype, Scope.LOCAL)
+        own = attrs.evolve(self, values=chains) if is_long else self
+        chain = build.floormod(build.floordiv(loop.layout.register_of(loop.vars), 2 * count), _CHAINS if is_long else 1)
 
         def rule(stmt: Stmt) -> Stmt | None:
             if not isinstance(stmt, Atomic) or stmt.buffer is not self.root:
                 return None
-            fold = self._fold(self.layout.register_of(stmt.indices), build.cast(stmt.value, self.values.dtype))
+            register = build.add(self.layout.register_of(stmt.indices), build.mul(chain, count))
+            fold = own._fold(register, build.cast(stmt.value, self.values.dtype))
             return fold if once is build.TRUE else If(once, (fold,))
 
-        return attrs.evolve(loop, body=visit.rewrite(loop.body, rule))
+        body = visit.rewrite(loop.body, rule)
+        if body == loop.body or not is_long:
+            return (attrs.evolve(loop, body=body),)
+        join = each_register(count * _CHAINS, lambda r: (self._fold(build.floormod(r, count), Load(chains, (r,))),))
+        return (*own.start(), attrs.evolve(loop, body=body), join)
 
     def finish(self) -> Body:
+        return (*self.combine(), self.fold_in())
+
+    def fold_in(self) -> Stmt:
+        """Update the fragment by what each thread holds."""
         position, whole = tile_ops.counters(self.root.shape), build.whole(self.root)
         old = build.cast(tile_ops.load(whole, position), self.values.dtype)
         total = build.op(self.op, old, Load(self.values, (self.layout.register_of(position),)))
-        return (
-            *self.combine(),
-            Parallel(position, whole.shape, (tile_ops.store(whole, position, total),), self.layout),
-        )
+        return Parallel(position, whole.shape, (tile_ops.store(whole, position, total),), self.layout)
 
     def combine(self) -> Body:
         """Leave every holder of an element with the combination of all their shares."""

@@ -33,6 +33,7 @@ from tilecore.ir import (
     Wait,
     While,
     build,
+    int_of,
     static,
     visit,
 )
@@ -40,7 +41,7 @@ from tilecore.ir.dtypes import INT32, INT64
 from tilecore.ir.simplify import Facts
 from tilecore_cuda import isa
 from tilecore_cuda.chip import WARPGROUP, chip
-from tilecore_cuda.options import NO_MULTICAST, NO_PERSISTENCE, NO_REORDERING
+from tilecore_cuda.options import NO_MULTICAST, NO_PERSISTENCE, NO_REORDERING, X
 from tilecore_cuda.passes.channels import PairedCopy
 from tilecore_cuda.passes.feeding import Plan, plan_feeds, returns_early
 from tilecore_cuda.passes.registers import blocks_by_registers
@@ -85,8 +86,8 @@ def _looped_loads(launch: Launch) -> list[tuple[Stmt, int, frozenset[Var]]]:
     return found
 
 
-def _longest_first(launch: Launch) -> _Order | None:
-    """The order for blocks whose loops grow or shrink along one axis of the grid."""
+def _slope(launch: Launch) -> tuple[int, list[int]] | None:
+    """The one axis of the grid along which the pipelined loops vary, and their trips at five even steps along it."""
     values = _spelt_out(launch)
     extents = [visit.substitute(loop.extent, values) for loop in visit.find(launch.body, For) if loop.stages]
     extents = [extent for extent in extents if extent.free & {*launch.blocks}]
@@ -94,13 +95,19 @@ def _longest_first(launch: Launch) -> _Order | None:
     if len(axes) != 1 or not all(extent.pure for extent in extents):
         return None
     block, trips = launch.blocks[axes[0]], build.total(build.cast(extent, INT64) for extent in extents)
-    samples = {var: build.const(1 << 14, var.dtype) for var in trips.free | launch.grid[axes[0]].free}
-    last = visit.substitute(build.sub(launch.grid[axes[0]], 1), samples)
-    ends = [static(visit.substitute(trips, samples | {block: build.cast(x, block.dtype)})) for x in (0, last)]
-    if ends[0] is None or ends[1] is None or ends[0] == ends[1]:
+    sizes = {var: build.const(1 << 14, var.dtype) for var in trips.free | launch.grid[axes[0]].free}
+    last = static(visit.substitute(build.sub(launch.grid[axes[0]], 1), sizes)) or 0
+    places = (build.const(last * step // 4, block.dtype) for step in range(5))
+    samples = [static(visit.substitute(trips, sizes | {block: place})) or 0 for place in places]
+    return (axes[0], samples) if samples[0] != samples[-1] else None
+
+
+def _longest_first(launch: Launch) -> _Order | None:
+    if (slope := _slope(launch)) is None:
         return None
-    others = tuple(axis for axis in range(len(launch.grid)) if axis != axes[0])
-    return _Order(others, axes[0], _SORTED_ROWS, reverse=ends[1] > ends[0])
+    axis, samples = slope
+    others = tuple(other for other in range(len(launch.grid)) if other != axis)
+    return _Order(others, axis, _SORTED_ROWS, reverse=samples[-1] > samples[0])
 
 
 def _panels(launch: Launch) -> _Order | None:
@@ -176,8 +183,9 @@ def _are_independent(launch: Launch) -> bool:
     return True
 
 
-def _are_of_equal_length(launch: Launch, plan: Plan) -> bool:
-    blind = Replay(launch.body, [launch.thread, *launch.blocks], plan.replay.is_stable, with_locals=True)
+def _are_of_equal_length(launch: Launch, plan: Plan, but_for: int | None = None) -> bool:
+    hidden = [block for axis, block in enumerate(launch.blocks) if axis != but_for]
+    blind = Replay(launch.body, [launch.thread, *hidden], plan.replay.is_stable, with_locals=True)
     return all(blind.reaches(span.path) for span in plan.spans) and not returns_early(launch)
 
 
@@ -234,13 +242,14 @@ class OrderBlocks:
 
     name = "order-blocks"
     phase = Phase.SCHEDULE
-    before = ("persist-blocks", "specialize-warps")
+    after = ("persist-blocks",)
+    before = ("specialize-warps",)
 
     def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
         notes: list[Note] = []
 
         def ordered(launch: Launch) -> Launch:
-            if launch.cluster:
+            if launch.cluster or launch.resident:
                 return launch
             if not ctx[NO_REORDERING] and _are_independent(launch):
                 if order := _longest_first(launch):
@@ -258,10 +267,16 @@ class OrderBlocks:
 
 @attrs.frozen
 class PersistBlocks:
-    """Start only as many blocks as run at once, each to do many in turn, so that a producer never stops between."""
+    """Start only as many blocks as run at once, each to do many in turn, so that a producer never stops between.
+
+    Blocks that grow evenly along an axis are *folded*: the longest goes with the shortest, and so on inwards. That
+    halves the pieces of work, so it needs `least_folded` blocks.
+    """
 
     name = "persist-blocks"
     phase = Phase.SCHEDULE
+
+    least_folded: int = 12 * _WAVE
 
     def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
         notes: list[Note] = []
@@ -270,19 +285,34 @@ class PersistBlocks:
             plan = plan_feeds(kernel, launch, ctx)
             if not isinstance(plan, Plan) or all(static(extent) == 1 for extent in launch.grid):
                 return launch
-            if reason := _why_not_persistent(launch, plan, ctx):
+            axis = None if ctx[NO_REORDERING] else self._folding_axis(launch)
+            if reason := _why_not_persistent(launch, plan, axis, ctx):
                 notes.append(Note(self.name, f"the grid is not persistent: {reason}", launch.loc))
                 return launch
-            notes.append(Note(self.name, "the grid is persistent", launch.loc))
-            return _persistent(launch if len(launch.grid) == 1 else _numbered(launch, None))
+            if axis is not None:
+                notes.append(
+                    Note(self.name, "the grid is persistent, each long block going with a short one", launch.loc)
+                )
+                return _persistent(_folded(launch, axis), 2)
+            order = None if ctx[NO_REORDERING] else _panels(launch)
+            panels = f", in panels of {order.height}" if order else ""
+            notes.append(Note(self.name, f"the grid is persistent{panels}", launch.loc))
+            return _persistent(launch if len(launch.grid) == 1 else _numbered(launch, order), 1)
 
         return kernel if ctx[NO_PERSISTENCE] else visit.map_launches(kernel, persistent).noting(notes)
 
+    def _folding_axis(self, launch: Launch) -> int | None:
+        if (slope := _slope(launch)) is None or (static(build.product(launch.grid)) or 0) < self.least_folded:
+            return None
+        axis, samples = slope
+        pairs = [a + b for a, b in zip(samples, samples[::-1], strict=True)]
+        return axis if int_of(launch.grid[axis]) % 2 == 0 and max(pairs) - min(pairs) <= 2 + max(pairs) // 10 else None
 
-def _why_not_persistent(launch: Launch, plan: Plan, ctx: PassContext) -> str | None:
+
+def _why_not_persistent(launch: Launch, plan: Plan, folded: int | None, ctx: PassContext) -> str | None:
     if not _are_independent(launch) or (launch.cluster and not visit.find(launch.body, PairedCopy)):
         return "its blocks may depend on each other"
-    if not _are_of_equal_length(launch, plan):
+    if not _are_of_equal_length(launch, plan, folded):
         return "its blocks may differ in length"
     fed = {span.root for span in plan.spans}
     rest = bytes_needed(launch, ctx, 0, lambda root: root not in fed)
@@ -290,20 +320,32 @@ def _why_not_persistent(launch: Launch, plan: Plan, ctx: PassContext) -> str | N
     apart, overlaid = (
         min(chip(ctx).blocks_that_fit(threads, size), most) for size in (plan.nbytes + rest, max(plan.nbytes, rest))
     )
+    if apart > 1 and "solo" in ctx[X]:
+        return "several"
     return "the stages could not share their memory with the other buffers" if apart < max(overlaid, 1) else None
 
 
-def _persistent(launch: Launch) -> Launch:
-    (count,), (block,) = launch.grid, launch.blocks
+def _folded(launch: Launch, axis: int) -> Launch:
+    """The launch with one axis, on which each odd block lies opposite the one before it."""
+    old, last = launch.blocks[axis], int_of(launch.grid[axis]) - 1
+    place = Var("place", old.dtype)
+    half = build.floordiv(place, 2)
+    value = build.select(build.eq(build.floormod(place, 2), 0), build.sub(last, half), half)
+    blocks = tuple(place if block is old else block for block in launch.blocks)
+    others = tuple(other for other in range(len(blocks)) if other != axis)
+    return _numbered(attrs.evolve(launch, blocks=blocks, body=(Let(old, value), *launch.body)), _Order(others, axis, 1))
+
+
+def _persistent(launch: Launch, together: int) -> Launch:
+    """Each block takes `together` consecutive blocks of the old grid at a time."""
+    (block,), count = launch.blocks, build.floordiv(launch.grid[0], together)
     resident, first, turn = Var("resident", INT32), Var("first", INT32), Var("turn", count.dtype)
-    values = {block: build.add(build.mul(turn, resident), first)}
-    turns = build.ceildiv(build.sub(count, first), resident)
+    group = build.add(build.mul(build.floordiv(turn, together), resident), first)
+    values = {block: build.add(build.mul(group, together), build.floormod(turn, together))}
+    turns = build.mul(build.ceildiv(build.sub(count, first), resident), together)
     # The last stores are waited for once, when all turns are over.
-    *body, last = launch.body
-    ending = (last,) if isinstance(last, Wait) and last.queue == "store" else ()
-    loop = For(
-        turn, turns, (*_bound(values, launch.grid), *(body if ending else launch.body)), LoopKind.ROLLED, loc=launch.loc
-    )
-    return attrs.evolve(
-        launch, grid=(build.minimum(count, resident),), blocks=(first,), resident=resident, body=(loop, *ending)
-    )
+    ending = launch.body[-1:] if launch.body[-1] == Wait("store", 0) else ()
+    body = (*_bound(values, launch.grid), *launch.body[: len(launch.body) - len(ending)])
+    loop = For(turn, turns, body, LoopKind.ROLLED, loc=launch.loc)
+    grid = (build.minimum(count, resident),)
+    return attrs.evolve(launch, grid=grid, blocks=(first,), resident=resident, body=(loop, *ending))

@@ -29,6 +29,7 @@ from tilecore_cuda.chip import chip
 from tilecore_cuda.passes.boxes import BulkLoad
 from tilecore_cuda.passes.channels import is_bulk
 from tilecore_cuda.passes.products import why_not_wgmma
+from tilecore_cuda.passes.staging import StagedStore
 from tilecore_passes.walking import Site, Uses, walk_at
 
 
@@ -54,6 +55,8 @@ def _fenced(kernel: Kernel, launch: Launch, ctx: PassContext) -> Body:
         match stmt:
             case Gemm() if why_not_wgmma(stmt, launch, site.facts, ctx) is None:
                 watched.update(tile.buffer.root for tile in (stmt.a, stmt.b) if tile.buffer.scope is Scope.SHARED)
+            case StagedStore(dst=dst):
+                watched.add(dst.buffer.root)
             case BulkLoad() | Async("store", (Copy(),)):
                 watched.update(Uses.of(stmt).touched)
             case Produce(channel, _, body):
@@ -80,7 +83,7 @@ def _fenced(kernel: Kernel, launch: Launch, ctx: PassContext) -> Body:
         result: list[Stmt] = []
         for stmt in body:
             inner = list(visit.walk(stmt))[1:]
-            if isinstance(stmt, Produce | Async):
+            if isinstance(stmt, Produce | Async | StagedStore):
                 result.append(stmt)
             elif not isinstance(stmt, Parallel) and any(each.collective or each.synchronizes for each in inner):
                 result.append(visit.map_bodies(stmt, place))

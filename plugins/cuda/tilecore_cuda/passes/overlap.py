@@ -53,7 +53,7 @@ from tilecore.ir import (
 )
 from tilecore_cuda import isa
 from tilecore_cuda.chip import WARPGROUP, uses_wgmma
-from tilecore_cuda.options import NO_OVERLAP, NO_TURNS
+from tilecore_cuda.options import NO_OVERLAP, NO_TURNS, X
 from tilecore_cuda.passes.products import why_not_wgmma
 from tilecore_cuda.passes.registers import consumer_share, registers_needed
 from tilecore_passes.uniformity import leaves_loop
@@ -215,12 +215,11 @@ class _Scheduler:
             build.cast(build.sub(loop.extent, 1), loop.var.dtype),
         )
         body = self.scheduled((*shifted[: len(first)], *last, *shifted[len(first) :]), team)
+        if self.ctx[X].startswith(("late", "mid")):
+            body = _holding_back_the_wait(body, last, first, self.ctx[X].startswith("mid"))
         steady: Body = (attrs.evolve(loop, extent=trips, body=body),)
         self.note("the last product of each trip runs under the vector work of the next", loop)
-        shared = any(
-            root is None or root.scope is not Scope.FRAGMENT and root.scope is not Scope.LOCAL
-            for root in Uses.of(loop).written
-        )
+        shared = any(root is None or root.scope in (Scope.SHARED, Scope.GLOBAL) for root in Uses.of(loop).written)
         if team.size > WARPGROUP and not shared and not self.ctx[NO_TURNS]:
             self.note("warpgroups take turns to start their products", loop)
             steady = self.in_turns(attrs.evolve(loop, extent=trips, body=body), team)
@@ -277,3 +276,12 @@ class _Scheduler:
 def _wait(gemms: list[Gemm], pending: int) -> Wait:
     read = dict.fromkeys(tile.buffer.root for gemm in gemms for tile in (gemm.a, gemm.b))
     return Wait("mma", pending, tuple(read), tuple(dict.fromkeys(gemm.c.buffer for gemm in gemms)), loc=gemms[-1].loc)
+
+
+def _holding_back_the_wait(body: Body, last: list[Stmt], first: list[Stmt], mid: bool) -> Body:
+    """ptxas moves a wait up to the start of its basic block. A second look at a full slot starts a new one."""
+    at = max(at for at, stmt in enumerate(body) if isinstance(stmt, Wait))
+    if mid:
+        at = min(at for at, stmt in enumerate(body) if visit.find(stmt, Shuffle)) + 1
+    pins = [isa.PinRegisters(root) for root in dict.fromkeys(gemm.c.buffer for gemm in visit.find(first, Gemm))]
+    return (*body[:at], *pins, *visit.find(last, Receive)[:1], *body[at:])

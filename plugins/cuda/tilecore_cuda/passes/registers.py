@@ -5,9 +5,11 @@ from __future__ import annotations
 import attrs
 
 from tilecore.context import PassContext, Phase
-from tilecore.ir import Kernel, Launch, Note, Threads, visit
+from tilecore.ir import Buffer, Gemm, Kernel, Launch, Note, Produce, Threads, visit
 from tilecore_cuda import isa
 from tilecore_cuda.chip import REGISTERS, WARPGROUP, chip
+from tilecore_cuda.passes.channels import SLOT_BYTES
+from tilecore_cuda.passes.partitions import Partition
 from tilecore_passes.lifetimes import lifetimes
 from tilecore_passes.shared_memory import bytes_needed
 
@@ -16,10 +18,14 @@ _OVERHEAD = 40
 _MOST, _PRODUCER_SHARES = 240, (72, 56, 40, 24)
 
 
+def _words(launch: Launch, fragment: Buffer) -> int:
+    return -(-launch.layouts[fragment].register_count * fragment.dtype.bits // 32)
+
+
 def registers_needed(launch: Launch) -> int:
     """An estimate, from the fragments that hold values at the same time."""
     lives = lifetimes(launch, lambda root: root in launch.layouts)
-    words = {root: -(-launch.layouts[root].register_count * root.dtype.bits // 32) for root in lives}
+    words = {root: _words(launch, root) for root in lives}
     live = (
         sum(words[root] for root, other in lives.items() if other.first <= own.first <= other.last)
         for own in lives.values()
@@ -42,8 +48,22 @@ def consumer_share(consumers: int, blocks: int, producer: int = _PRODUCER_SHARES
 
 
 def blocks_by_registers(launch: Launch, consumers: int) -> int:
-    needed = registers_needed(launch)
-    return next((blocks for blocks in range(4, 1, -1) if consumer_share(consumers, blocks) >= needed), 1)
+    """ptxas also wants the accumulator of any one instruction to fit in what a thread starts with."""
+    needed, gemms = registers_needed(launch), visit.find(launch.body, Gemm)
+    ways = [(gemm.mnk[1], Partition.of(launch.layouts.get(gemm.c.buffer))) for gemm in gemms]
+    at_once = max((min(n // way.columns, 256) // 2 for n, way in ways if way), default=0) + _OVERHEAD
+    fits = (
+        n for n in range(4, 1, -1) if consumer_share(consumers, n) >= needed and _at_launch(consumers, n) >= at_once
+    )
+    return next(fits, 1)
+
+
+def blocks_at_once(launch: Launch, consumers: int, ctx: PassContext) -> int:
+    """How many blocks of a launch with a producer should share a multiprocessor."""
+    slots = sum(channel.stages for channel in {stmt.channel for stmt in visit.find(launch.body, Produce)})
+    shared = bytes_needed(launch, ctx, chip(ctx).shared_bytes) + SLOT_BYTES * (slots + 1)
+    room = min(chip(ctx).blocks_that_fit(launch.threads, shared), blocks_by_registers(launch, consumers))
+    return launch.min_blocks or max(room, 1)
 
 
 @attrs.frozen
@@ -60,12 +80,9 @@ class BalanceRegisters:
         def balanced(launch: Launch) -> Launch:
             match launch.body:
                 case (*before, Threads(producer=True) as producer, Threads() as rest) if ctx.target.arch == "sm_90a":
-                    room = chip(ctx).blocks_that_fit(
-                        launch.threads, bytes_needed(launch, ctx, chip(ctx).shared_bytes) + 256
-                    )
+                    blocks = blocks_at_once(launch, rest.count, ctx)
                 case _:
                     return launch
-            blocks = launch.min_blocks or max(min(room, blocks_by_registers(launch, rest.count)), 1)
             needed, start = registers_needed(launch), _at_launch(rest.count, blocks)
             is_one_thread = len(producer.body) == 1 and isinstance(producer.body[0], Threads)
             wanted = [own for own in _PRODUCER_SHARES if own <= 40 or not is_one_thread]

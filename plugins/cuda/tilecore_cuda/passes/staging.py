@@ -67,13 +67,31 @@ class StagedStore(TileOp):
     """A loop in an accumulator's layout that sets or adds to each element of `dst`, by way of `staging`.
 
     That buffer's axes are the turn, the warp, the row and the column. If `alternates`, its turns go on in order from
-    those of the store before. Nothing else in the launch uses the tensor.
+    those of the store before. Nothing else in the launch uses the tensor, so the loop's one statement is an atomic
+    update, which needs no order. Only the `pieces` in a range are stored.
     """
 
     body: Body
     dst: Region
     staging: Buffer
     alternates: bool
+    pieces: tuple[Expr, Expr] | None = None
+
+    @property
+    def loop(self) -> Parallel:
+        (loop,) = self.body
+        assert isinstance(loop, Parallel)
+        return loop
+
+    @property
+    def write(self) -> Atomic:
+        (write,) = self.loop.body
+        assert isinstance(write, Atomic)
+        return write
+
+    @property
+    def piece_count(self) -> int:
+        return math.prod(self.dst.dims) // math.prod(self.staging.dims[1:])
 
     def effects(self) -> tuple[Effect, ...]:
         return (Effect(Mode.UPDATE, build.whole(self.staging), Timing.BEGINS),)
@@ -104,7 +122,7 @@ class StageOutputs:
         stores = visit.find(body, StagedStore)
         if not stores:
             return launch
-        if not all(store.alternates for store in stores):
+        if any(store.piece_count % _DEPTH for store in stores):
             body = visit.rewrite(
                 body, lambda s: attrs.evolve(s, alternates=False) if isinstance(s, StagedStore) else None
             )
@@ -191,11 +209,11 @@ class _Stager:
         staging = self.buffers.setdefault(
             (tensor.dtype, width, warps), Buffer("staging", shape, tensor.dtype, Scope.SHARED)
         )
-        pieces = share // width * (dst.dims[0] // _ROWS // way.rows)
         self.in_loops |= repeated
         # The trip before may have stored to the same elements, and must land first.
         landed = [isa.WaitUntilStored(0, (tensor.root,))] * (repeated and op is None)
-        staged = StagedStore((loop,), dst, staging, pieces % _DEPTH == 0)
+        update = Atomic(op or "exchange", tensor, write.indices, write.value, loc=write.loc)
+        staged = StagedStore((attrs.evolve(loop, body=(update,)),), dst, staging, alternates=True)
         within = site.facts.simplify(build.all_of(build.le(0, start) for start in dst.starts))
         if within is build.TRUE:
             return (*landed, staged)
@@ -216,43 +234,43 @@ def _tile(write: Store | Atomic, loop: Parallel) -> Region | None:
     return Region(write.buffer, tuple(starts), tuple(axes), loop.extents)
 
 
-def lower_staged_store(stmt: StagedStore, thread: Var, maps: dict[object, isa.TensorMap]) -> Body:
-    (loop,), staging = stmt.body, stmt.staging
-    assert isinstance(loop, Parallel) and isinstance(write := loop.body[0], Store | Atomic)
-    way, (m, n), width = Partition.of(loop.layout), stmt.dst.dims, staging.dims[-1]
+def lower_staged_store(stmt: StagedStore, thread: Var, maps: dict[object, isa.TensorMap]) -> Stmt:
+    loop, write, staging, way = stmt.loop, stmt.write, stmt.staging, Partition.of(stmt.loop.layout)
     assert way is not None
-    share, band = n // way.columns, _ROWS * way.rows
-    boxes = Boxes(stmt.dst, build.whole(staging), (_ROWS, width), width * staging.dtype.bytes)
-    row, column = way.place(thread)
-    leads = build.eq(build.floormod(thread, WARP), 0)
+    width, share, band = staging.dims[-1], stmt.dst.dims[1] // way.columns, _ROWS * way.rows
+    tensor_map = Boxes(stmt.dst, build.whole(staging), (_ROWS, width), width * staging.dtype.bytes).tensor_map(maps)
+    (row, column), leads = way.place(thread), build.eq(build.floormod(thread, WARP), 0)
 
-    def one_piece(piece: Var) -> Body:
-        top, left = (
-            build.mul(x, step)
-            for x, step in zip(build.unflatten(piece, (1, share // width)), (band, width), strict=True)
-        )
-        turn, shape = build.floormod(piece, _DEPTH), build.shape_of([band, width * way.columns])
+    def fill(turn: Expr, top: Expr, left: Expr) -> Stmt:
+        shape = build.shape_of([band, width * way.columns])
         i, j = position = tile_ops.counters(shape)
         (own_row, r), (own_column, c) = build.unflatten(i, (1, _ROWS)), build.unflatten(j, (1, width))
         element = build.add(top, i), build.total([left, build.mul(own_column, share), c])
-        value = visit.substitute(
-            write.value, {v: build.cast(x, v.dtype) for v, x in zip(loop.vars, element, strict=True)}
-        )
-        fill = Store(staging, (turn, build.flatten((own_column, own_row), (1, way.rows)), r, c), value)
+        values = {var: build.cast(index, var.dtype) for var, index in zip(loop.vars, element, strict=True)}
+        place = (turn, build.flatten((own_column, own_row), (1, way.rows)), r, c)
+        store = Store(staging, place, visit.substitute(write.value, values))
+        return Parallel(position, shape, (store,), way.accumulator(band, width * way.columns))
+
+    def send(turn: Expr, top: Expr, left: Expr) -> Stmt:
         corner = build.add(top, build.mul(row, _ROWS)), build.add(left, build.mul(column, share))
-        coordinates = tuple(map(as_index, build.element(stmt.dst, corner)))[::-1]
         source = Address(staging, (turn, build.flatten((column, row), (1, way.rows)), build.ZERO, build.ZERO))
-        store = isa.TmaStore(
-            boxes.tensor_map(maps), coordinates, source, write.op if isinstance(write, Atomic) else None
-        )
-        in_turn: Expr = build.TRUE if stmt.alternates else build.lt(0, piece)
-        return (
-            If(leads, (If(in_turn, (Wait("store", _DEPTH - 1),), (Wait("store", 0),)),)),
+        combine = None if write.op == "exchange" else write.op
+        return isa.TmaStore(tensor_map, build.element(stmt.dst, corner)[::-1], source, combine)
+
+    def one_piece(piece: Var) -> Body:
+        down, across = build.unflatten(piece, (1, share // width))
+        place = build.floormod(piece, _DEPTH), build.mul(down, band), build.mul(across, width)
+        in_turn = build.TRUE if stmt.alternates else build.lt(0, piece)
+        free = If(leads, (If(in_turn, (Wait("store", _DEPTH - 1),), (Wait("store", 0),)),))
+        code = (
+            free,
             SyncWarp(),
-            Parallel(position, shape, (fill,), way.accumulator(band, width * way.columns)),
+            fill(*place),
             isa.Fence("proxy"),
             SyncWarp(),
-            If(leads, (store, Commit("store"))),
+            If(leads, (send(*place), Commit("store"))),
         )
+        first, stop = stmt.pieces or (build.ZERO, build.const(stmt.piece_count))
+        return (If(build.all_of([build.le(first, piece), build.lt(piece, stop)]), code),)
 
-    return (unrolled("piece", m // band * (share // width), one_piece),)
+    return unrolled("piece", stmt.piece_count, one_piece)
