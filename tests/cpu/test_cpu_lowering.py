@@ -173,7 +173,7 @@ def test_an_offset_that_a_thread_loaded_earlier_may_lead_to_another_threads_elem
             T.fill(tile, 5)
             Y[tx] = tile[tx + shift]
             T.sync_threads()
-            if shift == 0:
+            if Shifts[tx] == 0:
                 tile[tx + shift] = 6
 
     same(run(main, "cpu", -np.arange(128, dtype="int32")), [5] * 128)
