@@ -7,6 +7,7 @@ import inspect
 import os
 import platform
 import sys
+import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -39,7 +40,7 @@ def _describe_target(name: str) -> Iterator[tuple[str, str]]:
         except TileError as error:
             yield "", f"toolchain {tool}: unavailable: {error}"
         else:
-            yield "", f"toolchain {tool}: {' '.join(state.split())[:90] or 'built in'}"
+            yield "", f"toolchain {tool}: {textwrap.shorten(state, 100, placeholder=' ...') or 'built in'}"
 
 
 def doctor(_: argparse.Namespace) -> int:

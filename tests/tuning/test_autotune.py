@@ -1,7 +1,8 @@
+import itertools
 import json
 import pathlib
 import pickle
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from tuning.tunable import N, doubling
 import tilecore
 import tilecore.language as T
 from tilecore.tuning import AutoTuner, measuring, records, search, set_autotune_inputs
+from tilecore.tuning.ray import RayExecutor
 
 SLOW, FAST = {"spin": 20_000}, {"spin": 0}
 
@@ -166,16 +168,41 @@ def test_times_from_different_devices_are_not_compared():
     assert kernel.config == {"spin": 2} and [trial.device for trial in kernel.trials] == ["big", "small", "big"]
 
 
-def test_a_search_spreads_over_a_ray_cluster():
-    ray = pytest.importorskip("ray")
-    from tilecore.tuning.ray import RayExecutor
-
-    ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=100 << 20, _node_ip_address="127.0.0.1")
+@pytest.fixture
+def cluster(tmp_path, monkeypatch):
+    """Two Ray nodes on the loopback interface, named for their numbers of threads, so that their devices differ."""
+    # Even with its statistics off, Ray asks cloud metadata services where it is unless this file says, and reports
+    # that they are off unless it has no address to report to.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    settings = {"HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
+    settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this keeps it from seeking an outer address
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    ray, nodes = pytest.importorskip("ray"), pytest.importorskip("ray.cluster_utils").Cluster()
     try:
-        kernel = tuned([SLOW, {"factor": 3}, FAST], ref_prog=twice, executor=RayExecutor(num_cpus=1))()
+        for threads in ("5", "7"):
+            with monkeypatch.context() as patch:
+                patch.setenv("TILECORE_NUM_THREADS", threads)
+                options = {"object_store_memory": 100 << 20, "include_dashboard": False, "node_ip_address": "127.0.0.1"}
+                nodes.add_node(num_cpus=1, num_gpus=0, resources={threads: 1}, **options)
+        ray.init(nodes.address)
+        yield
     finally:
         ray.shutdown()
-    assert kernel.config == FAST and kernel.trials[2].device == measuring.device_name(kernel.target)
+        nodes.shutdown()
+
+
+def test_a_search_spreads_over_a_ray_cluster_and_knows_who_measured_what(cluster):
+    class TakingTurns(Executor):
+        nodes = itertools.cycle([RayExecutor(resources={name: 1}) for name in ("5", "7")])
+
+        def submit(self, *task):
+            return next(self.nodes).submit(*task)
+
+    kernel = tuned([SLOW, {"spin": 1}, FAST, {"factor": 3}], ref_prog=twice, executor=TakingTurns())()
+    assert [trial.device[-9:] for trial in kernel.trials] == ["5 threads", "7 threads", "5 threads", ""]
+    assert kernel.config == FAST
+    assert "cannot be compared" in kernel.trials[1].skipped and "differs" in kernel.trials[3].skipped
 
 
 @pytest.mark.gpu
