@@ -75,12 +75,12 @@ class CompiledKernel(functools.partial[Any]):
     def _point_at(self, function: Callable[..., Any]) -> None:
         self.__setstate__((function, (), {}, vars(self)))  # type: ignore[attr-defined]
 
-    def _first_call(self, *args: Any) -> Any:
+    def _first_call(self, /, *args: Any, **keywords: Any) -> Any:
         with self._lock:
             if self._entry is None:
                 self._entry = Backend(self.target).runtime()(self.artifact)
                 self._point_at(self._entry)
-        return self._entry(*args)
+        return self._entry(*args, **keywords)
 
     if sys.version_info >= (3, 13):  # only where it is needed: torch 2.11 cannot trace a descriptor in a module
 

@@ -26,7 +26,8 @@ from tilecore.zeroing import with_sums_cleared
 def _traced(func: Any) -> Kernel:
     kernel = func if isinstance(func, Kernel) else getattr(func, "kernel", None)
     if not isinstance(kernel, Kernel):
-        raise TileError(f"expected a function decorated with @T.prim_func, not {func!r}")
+        hint = "; a jit function has its own `.compile(...)`" if hasattr(func, "get_tir") else ""
+        raise TileError(f"expected a function decorated with @T.prim_func, not {func!r}{hint}")
     return kernel
 
 

@@ -36,8 +36,8 @@ def kind_of(name: str) -> TargetKind:
         return kinds[name]
     if name in _FOLDERS:
         raise TileError(f"the target {name!r} is not installed. {install_hint(name)}{registry().excuses()}")
-    known = ", ".join(sorted(kinds)) or "none"
-    raise TileError(f"unknown target {name!r}.{suggest(name, kinds)} Installed targets: {known}{registry().excuses()}")
+    known, nearest = ", ".join(sorted(kinds)) or "none", suggest(name.lower(), kinds)
+    raise TileError(f"unknown target {name!r}.{nearest} Installed targets: {known}{registry().excuses()}")
 
 
 def _parse(target: TargetLike) -> Target:

@@ -97,7 +97,7 @@ def test_the_wrong_number_of_arguments_is_refused(load):
     for args in ((), (zeros(4, 8), zeros(4, 8))):
         with pytest.raises(ArgumentError, match=r"main\(X\) takes 1 argument"):
             kernel.call(*args)
-    with pytest.raises(TypeError, match="keyword"):
+    with pytest.raises(ArgumentError, match="by position, got Y by keyword"):
         kernel.call(zeros(4, 8), Y=1)
 
 
@@ -209,6 +209,15 @@ def test_torch_tensors_come_and_go_as_torch_tensors(load):
         with pytest.raises(ArgumentError, match="argument A"):
             kernel.call(bad)
     assert isinstance(kernel.call(zeros(4, 8, dtype=ml_dtypes.bfloat16)), np.ndarray)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (4,)])
+def test_a_torch_view_that_is_negated_lazily_is_refused(load, shape):
+    torch = pytest.importorskip("torch")
+    z = torch.ones(shape, dtype=torch.complex64)
+    kernel = load(signature(tensor("A", shape, strides=(m,) if shape == (4,) else None)), (z.imag,))
+    with pytest.raises(ArgumentError, match=r"argument A.*resolve_neg"):
+        kernel.call(z.conj().imag)
 
 
 def test_any_dlpack_array_is_read_in_place():

@@ -68,13 +68,17 @@ def _array(shape: tuple[int, ...], dtype: DType, supply: TensorSupplyType, targe
     return values.to(getattr(torch, dtype)) if torch else np.asarray(values).astype(numpy_dtype(dtype))
 
 
+def _unknown(problem: str, size: str) -> TileError:
+    return TileError(
+        f"{problem}. Give a profiler `input_tensors` or dynamic_symbolic_constraints={{{size!r}: ...}}, "
+        "and a tuner `supply_prog` or `tilecore.tuning.set_autotune_inputs`."
+    )
+
+
 def _extents(name: str, exprs: Sequence[int | Expr], sizes: Mapping[str, int]) -> tuple[int, ...]:
     unknown = {var for expr in map(build.lift, exprs) for var in expr.free}
     if missing := sorted({var.name for var in unknown} - sizes.keys()):
-        raise TileError(
-            f"no input can be made up for {name}, since {missing[0]} is only known at a call. "
-            f"Pass the inputs, or dynamic_symbolic_constraints={{{missing[0]!r}: ...}}."
-        )
+        raise _unknown(f"no input can be made up for {name}, since {missing[0]} is only known at a call", missing[0])
     known = {var: build.const(sizes[var.name], var.dtype) for var in unknown}
     return tuple(static(visit.substitute(build.lift(expr), known)) or 0 for expr in exprs)
 
@@ -83,8 +87,7 @@ def make_input(param: Param, supply: TensorSupplyType, target: Target, sizes: Ma
     if not param.is_scalar:
         return _array(_extents(param.name, param.shape, sizes), param.dtype, supply, target)
     if param.name not in sizes:
-        remedy = f"Pass the inputs, or dynamic_symbolic_constraints={{{param.name!r}: ...}}."
-        raise TileError(f"no value can be made up for the scalar {param.name}. {remedy}")
+        raise _unknown(f"no value can be made up for the scalar {param.name}", param.name)
     return sizes[param.name]
 
 

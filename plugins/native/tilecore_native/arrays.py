@@ -134,6 +134,8 @@ class Torch(Library):
         place = value.device
         if place.type not in ("cpu", "cuda"):
             raise BufferError(f"it is on the {place.type} device")
+        if value.is_neg():
+            raise BufferError("it is a view whose memory holds the opposite signs; pass `.resolve_neg()`")
         device = HOST if place.type == "cpu" else Device(dlpack.CUDA, place.index)
         address, dtype = value.data_ptr(), str(value.dtype).removeprefix("torch.")
         if not address and value.numel():

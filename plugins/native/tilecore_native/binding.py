@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import numbers
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import attrs
@@ -55,10 +55,12 @@ class Binder:
         self._inputs = signature.inputs
         self._checkers: dict[tuple[Buffer, ...], _Checker] = {}
 
-    def __call__(self, args: Sequence[Any]) -> Call:
-        if len(args) != len(self._inputs):
-            names = ", ".join(param.name for param in self._inputs)
-            raise ArgumentError(f"{self._signature.name}({names}) takes {len(self._inputs)} arguments, got {len(args)}")
+    def __call__(self, args: Sequence[Any], keywords: Collection[str] = ()) -> Call:
+        if keywords or len(args) != len(self._inputs):
+            takes = f"{self._signature.name}({', '.join(param.name for param in self._inputs)}) takes"
+            if keywords:
+                raise ArgumentError(f"{takes} its arguments by position, got {', '.join(keywords)} by keyword")
+            raise ArgumentError(f"{takes} {len(self._inputs)} arguments, got {len(args)}")
         values: dict[Any, Any] = {}
         found: dict[Buffer | Var, Array] = {}
         absent: list[Buffer] = []

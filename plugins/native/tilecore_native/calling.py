@@ -44,8 +44,8 @@ def entry(bind: Binder, launcher: Launcher) -> Callable[..., Any]:
     counts: collections.Counter[object] = collections.Counter()
     lock = threading.Lock()
 
-    def portable(*args: Any) -> Any:
-        call = bind(args)
+    def portable(*args: Any, **keywords: Any) -> Any:
+        call = bind(args, keywords)
         launcher.run(call)
         kind = (call.device, *map(type, args))
         counts[kind] += 1
@@ -69,8 +69,8 @@ def host_entry(signature: Signature, run: Callable[[dict[Any, Any]], object]) ->
     """
     bind = Binder(signature)
 
-    def interpret(*args: Any) -> Any:
-        call = bind(args)
+    def interpret(*args: Any, **keywords: Any) -> Any:
+        call = bind(args, keywords)
         run(call.values)
         return call.result()
 

@@ -55,10 +55,21 @@ def read_array(code: Emitter, value: str, example: Any, written: bool) -> Fields
         fields = _read_numpy(code, value, example, written)
     else:
         fields = _read_exchanged(code, value, exchange_of(example), library.read(example))
+    if library is arrays.TORCH:
+        _expect_plain_signs(code, value, fields)
     code.expect("ne", "i64", fields.address, 0)
     for extent in fields.shape:
         code.expect("sgt", "i64", extent, 0)
     return fields
+
+
+def _expect_plain_signs(code: Emitter, value: str, fields: Fields) -> None:
+    """DLPack hides that a view such as `z.conj().imag` is negated. It has no stride of one, so few calls need ask."""
+    with code.when(code.let(f"icmp ne i64 {fields.strides[-1]}, 1") if fields.strides else "true"):
+        name = f"ptr {code.constant('is_neg')}"
+        answer = code.python("ptr (ptr, ptr, ...)", "PyObject_CallMethodObjArgs", f"ptr {value}", name, "ptr null")
+        code.python("void", "Py_DecRef", f"ptr {answer}")
+        code.expect("eq", "ptr", answer, code.constant(False))
 
 
 def exchange_of(example: Any) -> dlpack.Exchange:
