@@ -175,8 +175,10 @@ def test_an_offset_that_a_thread_loaded_earlier_may_lead_to_another_threads_elem
             T.sync_threads()
             if Shifts[tx] == 0:
                 tile[tx + shift] = 6
+            T.sync_threads()
+            Y[tx] += tile[tx]
 
-    same(run(main, "cpu", -np.arange(128, dtype="int32")), [5] * 128)
+    same(run(main, "cpu", -np.arange(128, dtype="int32")), [11] + [10] * 127)
 
 
 def test_each_threads_few_neighbours_join_into_whole_vectors():
