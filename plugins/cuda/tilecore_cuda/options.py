@@ -13,10 +13,8 @@ NO_MULTICAST = Option("tilecore.cuda.disable_multicast", False, "Never pair bloc
 NO_OVERLAP = Option("tilecore.cuda.disable_overlap", False, "Wait for each product where it is written.")
 NO_TURNS = Option("tilecore.cuda.disable_ping_pong", False, "Let warpgroups start products without taking turns.")
 WATCHDOG = Option("tilecore.cuda.watchdog", False, "Make a wait at an mbarrier trap after some seconds, not hang.")
-X = Option("tilecore.x", "", "experiment")
 
 ALL = (
-    X,
     NO_WGMMA,
     NO_BULK,
     NO_PRODUCER,

@@ -19,8 +19,8 @@ _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 _PASSES = (
     *("lower-var-init", "simplify", "find-roles", "privatize-fragments", "expand-operations", "split-by-alignment"),
     *("infer-layouts", "choose-swizzles", "settle-async", "split-masks", "fold-clears", "stage-outputs"),
-    *("pair-blocks", "persist-blocks", "order-blocks", "specialize-warps", "pipeline-loads", "defer-reductions"),
-    *("lower-reductions", "overlap-products", "defer-stores", "balance-registers"),
+    *("trim-tails", "pair-blocks", "persist-blocks", "order-blocks", "specialize-warps", "pipeline-loads"),
+    *("defer-reductions", "lower-reductions", "overlap-products", "defer-stores", "balance-registers"),
     *("merge-shared-memory", "place-fences", "place-barriers"),
     *("lower-channels", "lower-bulk-copies", "lower-products", "use-matrix-moves", "lower-parallel", "vectorize"),
     *("lower-async", "guard-bounds", "flatten-buffers", "pack-pairs", "lower-division"),

@@ -174,12 +174,12 @@ class _Placer:
             case Threads(body=body):
                 role = team.inside(stmt)
                 inner = self.join(self.pieces(body, role), role)
-                code = (attrs.evolve(stmt, body=inner.code),)
+                code: Body = (attrs.evolve(stmt, body=inner.code),)
                 within = _whole(code, _behind(role, self.hazards.all(stmt, team)))
                 return _Piece(code, [*inner.head, *within.head], [*inner.tail, *within.tail])
             case _ if isinstance(original, If | For | While) and not self.hazards.uniformity.diverges(original):
                 return self.branches(stmt, team) if isinstance(stmt, If) else self.loop(stmt, team)
-        code: Body = (stmt,)
+        code = (stmt,)
         if self.has_producer:
             code = visit.rewrite(code, lambda each: self.barrier(team, each) if each == Sync() else None)
         return _whole(code, self.hazards.all(stmt, team))

@@ -168,8 +168,7 @@ def _with_constant_extents(loop: Parallel, site: Site) -> Parallel:
                         bounds[axis] = min(bounds[axis], buffer.dims[indices.index(var)])
     if math.prod(bounds) <= _MOST_PADDED_ITERATIONS:
         inside = build.all_of(build.lt(v, n) for v, n in zip(loop.vars, loop.extents, strict=True) if static(n) is None)
-        body = (If(inside, loop.body),)
-        return attrs.evolve(loop, extents=build.shape_of(bounds), body=body, layout=None)
+        return attrs.evolve(loop, extents=build.shape_of(bounds), body=(If(inside, loop.body),), layout=None)
     extents = [build.maximum(extent, 0) for extent in loop.extents]
     count, threads = build.product(extents), site.team.size
     lane, trip = Var("lane", INT32), Var("trip", count.dtype)

@@ -83,7 +83,7 @@ class Hazards:
         for effect in effects:
             region = effect.region
             indices = region.starts if region and exact and not region.axes else None
-            touch = Touch(region and region.buffer, effect.mode, effect.timing, team)
+            touch = Touch(region.buffer if region else None, effect.mode, effect.timing, team)
             touches.append(attrs.evolve(touch, indices=visit.substitute(indices, self._values)))
         return touches
 

@@ -85,7 +85,7 @@ class _Run(NamedTuple):
 
     buffer: Buffer
     start: tuple[Expr, ...]
-    count: int
+    length: int
     condition: Expr = build.TRUE
 
     def at(self, step: Expr | int) -> tuple[Expr, ...]:
@@ -134,7 +134,7 @@ class _Vectorizer:
             return 1
         *outer, last = build.strides_of(buffer)
         rows = [facts.divisor(i) * facts.divisor(step) for i, step in zip(run.start, outer, strict=False)]
-        width = math.gcd(run.count, VECTOR_BITS // buffer.dtype.bits, facts.divisor(run.start[-1]), *rows)
+        width = math.gcd(run.length, VECTOR_BITS // buffer.dtype.bits, facts.divisor(run.start[-1]), *rows)
         return width if static(last) == 1 else 1
 
     def address(self, run: _Run, step: Expr, width: int) -> Address:
@@ -219,9 +219,11 @@ class _Loop:
 
     def direct(self, store: Store) -> Body | None:
         """Moves from a tensor straight to shared memory, which a backend may make asynchronous."""
-        value, condition = store.value, build.TRUE
+        value: Expr = store.value
+        condition: Expr = build.TRUE
         if isinstance(value, Op) and value.name == "select" and value.args[2] is build.const(0, value.dtype):
-            value, (condition, exact) = value.args[1], self.for_all_lanes(value.args[0]) or (build.TRUE, False)
+            condition, exact = self.for_all_lanes(value.args[0]) or (build.TRUE, False)
+            value = value.args[1]
             if not exact:
                 return None
         if not isinstance(value, Load) or (value.buffer.scope, store.buffer.scope) != (Scope.GLOBAL, Scope.SHARED):
@@ -234,7 +236,7 @@ class _Loop:
 
     def moves(self, dst: _Run, src: _Run, width: int, update: str | None = None) -> Body:
         piece, each = Var("piece", INT32), Var("e", INT32)
-        facts = self.facts.counting(piece, dst.count // width)
+        facts = self.facts.counting(piece, dst.length // width)
         step = build.mul(piece, width)
         to, source = self.owner.address(dst, step, width), self.owner.address(src, step, width)
         tensor = dst if dst.buffer.scope is Scope.GLOBAL else src
@@ -256,11 +258,11 @@ class _Loop:
             body = If(inside, (wide,))
         else:
             body = Move(to, source, width, build.all_of([src.condition, inside]))
-        return visit.as_body(For(piece, build.const(dst.count // width), (body,), LoopKind.UNROLLED), self.loop)
+        return visit.as_body(For(piece, build.const(dst.length // width), (body,), LoopKind.UNROLLED), self.loop)
 
     def registers(self, run: _Run) -> _Run:
         name, dtype = f"{run.buffer.name}_vector", run.buffer.dtype
-        return _Run(Buffer(name, (build.const(run.count),), dtype, Scope.LOCAL), (build.ZERO,), run.count)
+        return _Run(Buffer(name, (build.const(run.length),), dtype, Scope.LOCAL), (build.ZERO,), run.length)
 
     def through_registers(self) -> Body:
         before: list[Stmt] = []

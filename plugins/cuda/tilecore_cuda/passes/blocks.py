@@ -41,7 +41,7 @@ from tilecore.ir.dtypes import INT32, INT64
 from tilecore.ir.simplify import Facts
 from tilecore_cuda import isa
 from tilecore_cuda.chip import WARPGROUP, chip
-from tilecore_cuda.options import NO_MULTICAST, NO_PERSISTENCE, NO_REORDERING, X
+from tilecore_cuda.options import NO_MULTICAST, NO_PERSISTENCE, NO_REORDERING
 from tilecore_cuda.passes.channels import PairedCopy
 from tilecore_cuda.passes.feeding import Plan, plan_feeds, returns_early
 from tilecore_cuda.passes.registers import blocks_by_registers
@@ -201,18 +201,20 @@ class PairBlocks:
         notes: list[Note] = []
 
         def paired(launch: Launch) -> Launch:
-            facts = Facts.of(kernel, launch)
-            loads = [(s, size, on) for s, size, on in _looped_loads(launch) if isinstance(s, Copy) and _straddles(s)]
-            if launch.cluster or not loads or not _are_independent(launch):
+            copies = (stmt for stmt, _, _ in _looped_loads(launch) if isinstance(stmt, Copy))
+            roots = {copy.dst.buffer.root for copy in copies if _straddles(copy)}
+            if launch.cluster or not roots or not _are_independent(launch):
                 return launch
-            plan = plan_feeds(kernel, launch, ctx)
+            plan, facts = plan_feeds(kernel, launch, ctx), Facts.of(kernel, launch)
             if not isinstance(plan, Plan) or not _are_of_equal_length(launch, plan):
                 return launch
-            bulk = {id(span.load) for span in plan.spans if span not in plan.by_threads}
+            bulk = [
+                s.load for s in plan.spans if s.root in roots and s not in plan.by_threads and isinstance(s.load, Copy)
+            ]
             shared: dict[int, list[Copy]] = {}
             for axis, block in enumerate(launch.blocks):
                 blind = Replay(launch.body, [launch.thread, block], plan.replay.is_stable, with_locals=True)
-                alike = [s for s, _, _ in loads if id(s) in bulk and all(map(blind.knows, visit.operands(s)))]
+                alike = [copy for copy in bulk if all(map(blind.knows, visit.operands(copy)))]
                 shared.update({axis: alike} if alike and facts.divisor(launch.grid[axis]) % 2 == 0 else {})
             if not shared:
                 return launch
@@ -320,8 +322,6 @@ def _why_not_persistent(launch: Launch, plan: Plan, folded: int | None, ctx: Pas
     apart, overlaid = (
         min(chip(ctx).blocks_that_fit(threads, size), most) for size in (plan.nbytes + rest, max(plan.nbytes, rest))
     )
-    if apart > 1 and "solo" in ctx[X]:
-        return "several"
     return "the stages could not share their memory with the other buffers" if apart < max(overlaid, 1) else None
 
 

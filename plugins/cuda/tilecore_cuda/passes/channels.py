@@ -22,6 +22,7 @@ from tilecore.ir import (
     Channel,
     Copy,
     Expr,
+    Gemm,
     Handover,
     If,
     Kernel,
@@ -33,15 +34,16 @@ from tilecore.ir import (
     Stmt,
     Sync,
     SyncWarp,
+    Wait,
     build,
     visit,
 )
 from tilecore.ir.dtypes import INT32, UINT64
 from tilecore_cuda import isa
-from tilecore_cuda.chip import chip
+from tilecore_cuda.chip import WARPGROUP, chip
 from tilecore_cuda.passes.boxes import BulkLoad
-from tilecore_cuda.passes.products import unrolled
-from tilecore_passes.walking import WARP, Site, Team, rewrite_at, walk_at
+from tilecore_cuda.passes.products import unrolled, why_not_wgmma
+from tilecore_passes.walking import WARP, Site, Team, Uses, rewrite_at, walk_at
 
 #: The shared memory that each slot's two mbarriers take.
 SLOT_BYTES = 16
@@ -67,7 +69,7 @@ class LowerChannels:
 
     def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
         def lowered(launch: Launch) -> Launch:
-            result = _Rings(kernel, launch).lowered() if visit.find(launch.body, Produce) else launch
+            result = _Rings(kernel, launch, ctx).lowered() if visit.find(launch.body, Produce) else launch
             if result.shared_bytes > chip(ctx).shared_bytes:
                 raise TileError(f"`{launch.name}` leaves no shared memory for its pipeline's barriers", launch.loc)
             return result
@@ -75,13 +77,30 @@ class LowerChannels:
         return visit.map_launches(kernel, lowered)
 
 
+def _releasers(launch: Launch, site: Site, ctx: PassContext) -> dict[Channel, int]:
+    """How many threads one arrival speaks for. A `wgmma` ends for its whole warpgroup at once."""
+    consumers = visit.rewrite(launch.body, lambda stmt: () if isinstance(stmt, Produce | Wait) else None)
+    by_warps = {
+        effect.region.buffer.root
+        for stmt, here in walk_at(consumers, site)
+        if not isinstance(stmt, Gemm) or why_not_wgmma(stmt, launch, here.facts, ctx)
+        for effect in visit.own_effects(stmt)
+        if effect.region
+    }
+    sizes: dict[Channel, int] = {}
+    for stmt in visit.find(launch.body, Produce):
+        sizes[stmt.channel] = WARPGROUP if by_warps.isdisjoint(Uses.of(stmt).written) else WARP
+    return sizes
+
+
 class _Rings:
-    def __init__(self, kernel: Kernel, launch: Launch) -> None:
+    def __init__(self, kernel: Kernel, launch: Launch, ctx: PassContext) -> None:
         self.launch, self.site = launch, Site.of(kernel, launch)
         self.barriers: dict[Channel, Buffer] = {}
         self.arrivals: dict[Channel, list[int]] = {}  # that make a slot full, and that make it empty
         self.paired = {s.channel for s in visit.find(launch.body, Produce) if visit.find(s.body, PairedCopy)}
         self.by_threads = {s.channel for s in visit.find(launch.body, Produce) if not all(map(is_bulk, s.body))}
+        self.releasers = _releasers(launch, self.site, ctx)
         for stmt, site in walk_at(launch.body, self.site):
             if isinstance(stmt, Produce | Release):
                 channel = stmt.channel
@@ -91,7 +110,7 @@ class _Rings:
                 if isinstance(stmt, Produce):
                     counts[0] = 1 + 2 * site.team.size * (channel in self.by_threads)
                 else:
-                    counts[1] = site.team.size // WARP * (2 if channel in self.paired else 1)
+                    counts[1] = site.team.size // self.releasers[channel] * (2 if channel in self.paired else 1)
 
     def lowered(self) -> Launch:
         launch, start = self.launch, -(-self.launch.shared_bytes // SLOT_BYTES) * SLOT_BYTES
@@ -115,7 +134,7 @@ class _Rings:
     def rule(self, stmt: Stmt, site: Site) -> Body | None:
         if not isinstance(stmt, Handover):
             return None
-        channel, lane = stmt.channel, build.floormod(self.launch.thread, WARP)
+        channel, size = stmt.channel, self.releasers[stmt.channel]
         slot = build.cast(build.floormod(stmt.ticket, channel.stages), INT32)
         parity = build.cast(build.op("bit_and", build.floordiv(stmt.ticket, channel.stages), 1), INT32)
         full, empty = (Address(self.barriers[channel], (build.const(side), slot)) for side in range(2))
@@ -123,9 +142,9 @@ class _Rings:
             return (isa.BarrierWait(empty, build.xor(parity, 1)), *self.filling(stmt, full, site.team))
         if isinstance(stmt, Receive):
             return (isa.BarrierWait(full, parity),)
-        if channel in self.paired:
-            return SyncWarp(), If(build.lt(lane, 2), (isa.BarrierArrive(empty, peer=lane),))
-        return SyncWarp(), If(build.eq(lane, 0), (isa.BarrierArrive(empty),))
+        rank, is_paired = build.floormod(self.launch.thread, size), channel in self.paired
+        arrive = If(build.lt(rank, 1 + is_paired), (isa.BarrierArrive(empty, peer=rank if is_paired else None),))
+        return (SyncWarp(), arrive) if size == WARP else (arrive,)
 
     def filling(self, stmt: Produce, full: Address, team: Team) -> Iterator[Stmt]:
         """Each thread arrives twice for its own loads: for those it made at once, and for those still under way."""

@@ -18,6 +18,7 @@ from tilecore_cuda.passes import (
     specializing,
     staging,
     swizzles,
+    tails,
     vectors,
 )
 from tilecore_passes.pipelining import PipelineLoads
@@ -29,6 +30,7 @@ def passes_for(chip: Chip) -> tuple[Pass, ...]:
         swizzles.ChooseSwizzles(),
         queues.SettleAsync(),
         staging.StageOutputs(),
+        tails.TrimTails(),
         blocks.PairBlocks(),
         blocks.OrderBlocks(),
         blocks.PersistBlocks(),

@@ -14,6 +14,7 @@ Warpgroups take turns to start those products, so that one's vector work falls u
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Sequence
 
 import attrs
@@ -53,7 +54,7 @@ from tilecore.ir import (
 )
 from tilecore_cuda import isa
 from tilecore_cuda.chip import WARPGROUP, uses_wgmma
-from tilecore_cuda.options import NO_OVERLAP, NO_TURNS, X
+from tilecore_cuda.options import NO_OVERLAP, NO_TURNS
 from tilecore_cuda.passes.products import why_not_wgmma
 from tilecore_cuda.passes.registers import consumer_share, registers_needed
 from tilecore_passes.uniformity import leaves_loop
@@ -62,6 +63,8 @@ from tilecore_passes.walking import Site, Team, Uses, walk_at
 #: What may stand between a product and its wait. Anything else would make ptxas run the products one by one.
 _HARMLESS = (Alloc, Copy, For, If, Let, Parallel, Shuffle, Store, Atomic, Assume)
 _FIRST_TURN = 1
+#: Turns pay where products outlast vector work: from this many multiplications for each element that it works on.
+_LEAST_WORK_FOR_TURNS = 192
 
 
 @attrs.frozen
@@ -215,12 +218,13 @@ class _Scheduler:
             build.cast(build.sub(loop.extent, 1), loop.var.dtype),
         )
         body = self.scheduled((*shifted[: len(first)], *last, *shifted[len(first) :]), team)
-        if self.ctx[X].startswith(("late", "mid")):
-            body = _holding_back_the_wait(body, last, first, self.ctx[X].startswith("mid"))
+        body = _with_late_wait(body, visit.find(last, Receive)[:1], visit.find(first, Gemm))
         steady: Body = (attrs.evolve(loop, extent=trips, body=body),)
         self.note("the last product of each trip runs under the vector work of the next", loop)
         shared = any(root is None or root.scope in (Scope.SHARED, Scope.GLOBAL) for root in Uses.of(loop).written)
-        if team.size > WARPGROUP and not shared and not self.ctx[NO_TURNS]:
+        work = sum(math.prod(gemm.mnk) for gemm in visit.find(loop, Gemm))
+        is_heavy = work >= _LEAST_WORK_FOR_TURNS * math.prod(visit.find(first, Gemm)[-1].c.dims)
+        if team.size > WARPGROUP and is_heavy and not shared and not self.ctx[NO_TURNS]:
             self.note("warpgroups take turns to start their products", loop)
             steady = self.in_turns(attrs.evolve(loop, extent=trips, body=body), team)
         opening, closing = at([*first, *vector], build.const(0, loop.var.dtype)), at(last, trips)
@@ -252,7 +256,8 @@ class _Scheduler:
         early, late = ({stmt.channel for stmt in visit.find(code, Handover)} for code in (first + vector, last))
         if any(channel.stages < 3 for channel in early & late):
             return None
-        soon, held = [], []
+        soon: list[Stmt] = []
+        held: list[Stmt] = []
         for stmt in vector:
             is_free = _commute([*last, *held], [stmt]) and not (held and isinstance(stmt, Handover))
             (soon if is_free else held).append(stmt)
@@ -278,10 +283,12 @@ def _wait(gemms: list[Gemm], pending: int) -> Wait:
     return Wait("mma", pending, tuple(read), tuple(dict.fromkeys(gemm.c.buffer for gemm in gemms)), loc=gemms[-1].loc)
 
 
-def _holding_back_the_wait(body: Body, last: list[Stmt], first: list[Stmt], mid: bool) -> Body:
-    """ptxas moves a wait up to the start of its basic block. A second look at a full slot starts a new one."""
-    at = max(at for at, stmt in enumerate(body) if isinstance(stmt, Wait))
-    if mid:
-        at = min(at for at, stmt in enumerate(body) if visit.find(stmt, Shuffle)) + 1
-    pins = [isa.PinRegisters(root) for root in dict.fromkeys(gemm.c.buffer for gemm in visit.find(first, Gemm))]
-    return (*body[:at], *pins, *visit.find(last, Receive)[:1], *body[at:])
+def _with_late_wait(body: Body, received: list[Receive], first: list[Gemm]) -> Body:
+    """ptxas moves a wait up to the start of its basic block. Looking again at a full slot starts a new block.
+
+    After the first reduction is the best place measured. The work that remains then mixes with what follows the wait.
+    """
+    waits = [at for at, stmt in enumerate(body) if isinstance(stmt, Wait)]
+    cut = next((at + 1 for at in range(waits[0], waits[-1]) if visit.find(body[at], Shuffle)), None)
+    pins = map(isa.PinRegisters, dict.fromkeys(gemm.c.buffer for gemm in first))
+    return body if cut is None or len(waits) != 2 else (*body[:cut], *pins, *received, *body[cut:])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import attrs
 
@@ -29,7 +29,7 @@ def temporary(region: Region, scope: Scope) -> Region:
     return build.whole(Buffer(f"{source.name}_{scope.value}", region.shape, source.dtype, scope, loc=source.loc))
 
 
-def _relocated(stmt: Stmt, moves: Mapping[str, Region]) -> Body:
+def _relocated(stmt: Stmt, moves: Mapping[str, Any]) -> Body:
     """The statement on other tiles, between the copies that keep its meaning."""
     effects = stmt.effects()
 
@@ -81,5 +81,5 @@ def _by_elements(gemm: Gemm) -> Body:
     inputs = {"a": gemm.a, "b": gemm.b}
     private = [name for name, tile in inputs.items() if tile.buffer.scope is Scope.FRAGMENT]
     aliased = [name for name, tile in inputs.items() if tile.buffer.root is gemm.c.buffer.root]
-    moves = {name: temporary(inputs[name], Scope.SHARED) for name in private + aliased}
+    moves: dict[str, Any] = {name: temporary(inputs[name], Scope.SHARED) for name in private + aliased}
     return (*(Copy(inputs[name], new) for name, new in moves.items()), tile_ops.product(attrs.evolve(gemm, **moves)))

@@ -44,7 +44,7 @@ def _elements(loop: Loop, access: Access, given: Mapping[Var, Any], shape: tuple
 
 def _flat(indices: list[Table], shape: tuple[int, ...], padded: tuple[int, ...]) -> Table:
     """Row-major positions in `padded`; -1 outside `shape`."""
-    position, inside = np.int64(0), np.True_
+    position, inside = np.zeros((), np.int64), np.ones((), bool)
     for index, extent, length in zip(indices, shape, padded, strict=True):
         position, inside = position * length + index, inside & (index >= 0) & (index < extent)
     return np.where(inside, position, -1)
