@@ -94,6 +94,11 @@ def test_a_product_is_cut_or_padded_to_fit(m, n, k, dtype, total, products):
     assert sum(each.name.startswith("TMATMUL") for each in instructions(program)) == products
 
 
+def test_a_result_beyond_l0c_is_summed_over_a_pipelined_loop():
+    a, b = ints((250, 40), "float16"), ints((40, 260), "float16", seed=1)
+    agree(programs.matmul(T, 250, 260, 40, "float16", "float16", False, (256, 256, 16), 2, 128), a, b)
+
+
 def test_a_result_that_lies_wholly_outside_its_tensor_is_dropped():
     @T.prim_func
     def main(A: T.Tensor((16, 16), "float16"), C: T.Tensor((16, 16), "float32")):

@@ -18,7 +18,7 @@ import attrs
 
 from tilecore import ir
 from tilecore.context import PassContext, Phase
-from tilecore.ir import Body, Buffer, Copy, Expr, Gemm, Kernel, Launch, Region, Scope, Stmt, Var, build, visit
+from tilecore.ir import Body, Buffer, Copy, Expr, Gemm, Kernel, Launch, Region, Scope, Stmt, build, visit
 from tilecore.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32
 from tilecore.ir.simplify import Facts
 from tilecore_ascend import chip, isa, maths
@@ -143,8 +143,7 @@ class _Operands:
             why = "depends on values that only the vector core has"
             why = why if dtype else f"has types that the cube core lacks (it takes {', '.join(chip.ACCUMULATORS)})"
             self.notes.append(ir.Note(AssignCube.name, f"the vector core does a product that {why}", gemm.loc))
-            clear = ir.Let(Var("clear", gemm.clear.dtype), gemm.clear)
-            return clear, tile_ops.product(attrs.evolve(gemm, clear=clear.var))
+            return (tile_ops.product(gemm),)
         (before_a, a), (before_b, b) = self._staged(gemm.a, dtype, gemm), self._staged(gemm.b, dtype, gemm)
         return (*before_a, *before_b, attrs.evolve(gemm, a=a, b=b))
 
@@ -188,7 +187,7 @@ class _Results:
             if isinstance(stmt, Gemm) and isa.space_of(stmt.c.buffer) is Space.UB:
                 body = (*_plainly(stmt), *body[1:])
                 continue
-            if isinstance(stmt, ir.Fill) and _is_zero(stmt.value) and all(e.pure for e in visit.operands(stmt)):
+            if isinstance(stmt, ir.Fill) and _is_zero(stmt.value):
                 cleared[stmt.dst.buffer.root] = stmt
             elif isinstance(stmt, Gemm) and isa.space_of(stmt.c.buffer) is Space.WORKSPACE:
                 yield from visit.as_body(_in_pieces(stmt, room), stmt)
@@ -200,7 +199,7 @@ class _Results:
         """The run that begins with the first statement, if there is one."""
         root, length = result.buffer.root, 0
         inner = {var for stmt in visit.walk(body[0]) for var in visit.bound(stmt)}
-        if not all(start.pure and inner.isdisjoint(start.free) for start in result.starts):
+        if not all(inner.isdisjoint(start.free) for start in result.starts):
             return None
         opening, is_first = self._opening(body[0], result)
         is_fresh = root in cleared and cleared[root].dst == result
@@ -281,11 +280,9 @@ def _zero_product(total: Region, dtype: ir.DType) -> Body:
 
 
 def _plainly(gemm: Gemm) -> Body:
-    """The product as one that always adds, to a place that is worked out beforehand."""
-    starts = [ir.Let(Var("start", start.dtype), start) for start in gemm.c.starts]
-    result = attrs.evolve(gemm.c, starts=tuple(let.value if let.value.pure else let.var for let in starts))
-    clearing = ir.If(gemm.clear, (ir.Fill(result, build.const(0, result.buffer.dtype)),))
-    return visit.as_body((*starts, clearing, attrs.evolve(gemm, c=result, clear=build.FALSE)), gemm)
+    """The product as one that always adds."""
+    clearing = ir.If(gemm.clear, (ir.Fill(gemm.c, build.const(0, gemm.c.buffer.dtype)),))
+    return visit.as_body((clearing, attrs.evolve(gemm, clear=build.FALSE)), gemm)
 
 
 def _in_pieces(gemm: Gemm, room: int) -> Iterator[Stmt]:

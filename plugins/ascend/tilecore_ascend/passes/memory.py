@@ -112,7 +112,10 @@ def _two_steps(loop: ir.For, seconds: Mapping[Buffer, Buffer]) -> Stmt:
     even = build.mul(trip, 2)
     odd = build.add(even, 1)
     first = visit.substitute(loop.body, {loop.var: even})
-    second = visit.duplicate(visit.substitute(loop.body, {loop.var: odd, **seconds}))
+    # A result that the two steps shared would stay alive between them, and crowd others out of L0C.
+    results = (alloc.buffer for alloc in visit.find(loop.body, ir.Alloc) if isa.space_of(alloc.buffer) is Space.L0C)
+    fresh = {result: attrs.evolve(result) for result in results}
+    second = visit.duplicate(visit.substitute(loop.body, {loop.var: odd, **fresh, **seconds}))
     if (count := static(loop.extent)) is None or count % 2:
         second = (ir.If(build.lt(odd, loop.extent), second),)
     return ir.For(trip, build.ceildiv(loop.extent, 2), first + second)

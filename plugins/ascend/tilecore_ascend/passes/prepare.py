@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import attrs
 
@@ -61,7 +61,8 @@ def _prepare(kernel: Kernel, launch: Launch, ctx: PassContext) -> Body:
     body = visit.rewrite(_by_plugins(launch.body, ctx), _drop_scheduling)
     for stmt in visit.walk(body):
         _check_statement(stmt, ctx)
-    launch = attrs.evolve(launch, body=without_threads(attrs.evolve(launch, body=body), ctx))
+    body = without_threads(attrs.evolve(launch, body=body), ctx)
+    launch = attrs.evolve(launch, body=visit.rewrite(body, _name_operands))
     return visit.rewrite(rewrite_at(launch.body, Site.of(kernel, launch), _separate_operands), _spell_out)
 
 
@@ -110,24 +111,24 @@ def _check_atomic(stmt: Stmt, tensor: Buffer, ctx: PassContext) -> None:
     _refuse(f"this atomic update of {tensor.name}: {limit}", remedy, stmt.loc, ctx)
 
 
+def _name_operands(stmt: Stmt) -> visit.Replacement:
+    """A tile operation reads its scalar operands once, before it writes anything."""
+    if not stmt.collective:
+        return None
+    names = {operand: Var("value", operand.dtype) for operand in visit.operands(stmt) if not operand.pure}
+    lets = [ir.Let(var, operand) for operand, var in names.items()]
+    return (*lets, visit.map_operands(stmt, lambda operand: names.get(operand, operand)))
+
+
 def _separate_operands(stmt: Stmt, site: Site) -> visit.Replacement:
     """A tile operation reads all of its sources before it writes. Where they may overlap, copy the source first."""
     match stmt:
         case ir.Copy():
             return apart(stmt, site) or None
-        case ir.Reduce(_, src, dst) | ir.Scan(_, src, dst) if src != dst:
-            sources = {"src": src}
-        case ir.Gemm(a, b, dst):
-            sources = {"a": a, "b": b}
-        case _:
-            return None
-    copies = {
-        field: ir.Copy(src, build.whole(Buffer(f"{src.buffer.name}_held", src.shape, src.buffer.dtype, Scope.SHARED)))
-        for field, src in sources.items()
-        if src.buffer.root is dst.buffer.root
-    }
-    held: dict[str, Any] = {field: copy.dst for field, copy in copies.items()}
-    return (*copies.values(), attrs.evolve(stmt, **held))
+        case ir.Reduce(_, src, dst) | ir.Scan(_, src, dst) if src != dst and src.buffer.root is dst.buffer.root:
+            held = build.whole(Buffer(f"{src.buffer.name}_held", src.shape, src.buffer.dtype, Scope.SHARED))
+            return ir.Copy(src, held), attrs.evolve(stmt, src=held)
+    return None
 
 
 def _spell_out(stmt: Stmt) -> visit.Replacement:

@@ -105,9 +105,7 @@ class _Cutter:
             return
         once = {var: build.const(0, var.dtype) for var, extent in extents.items() if static(extent) == 1}
         body = _inline_indices(visit.substitute(loop.body, once))
-        extents = {
-            var: self.out.named(e, "extent") if not e.pure else e for var, e in extents.items() if var not in once
-        }
+        extents = {var: extent for var, extent in extents.items() if var not in once}
         if not extents or _keeps_state(body):
             self.out.emit(*visit.duplicate(tile_ops.serially(loop)))
             if extents:
