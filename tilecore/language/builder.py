@@ -165,11 +165,20 @@ class Builder:
         if any(not expr.pure or any(self._homes[var] is not self.root for var in expr.free) for expr in exprs):
             raise TileError(f"{what} may depend on sizes and scalar parameters, but not on what a kernel reads")
 
+    def _require_final(self, exprs: list[ir.Expr], loc: Loc) -> None:
+        reducers = self.open_launch.reducers if self.open_launch else {}
+        for load in visit.loads(exprs) if reducers else ():
+            if load.buffer in reducers:
+                raise TileError(f"the reducer `{load.buffer.name}` is read before T.finalize_reducer", loc)
+
     def emit(self, stmt: ir.Stmt) -> None:
         """Append a statement, which takes the current line if it has none."""
         if self.open_launch is None and not isinstance(stmt, ir.Assume | ir.Assert):
             raise TileError("this must stand inside a `with T.Kernel(...)` block")
-        self.require_visible(*visit.operands(stmt))
+        operands = visit.operands(stmt)
+        self.require_visible(*operands)
+        if not visit.bodies(stmt):  # a branch's or a loop's operands were read before its body
+            self._require_final(operands, self.loc)
         self._count()
         self.block.stmts += visit.as_body(stmt, ir.Stmt(loc=self.loc))
         if not visit.bodies(stmt):
@@ -185,10 +194,7 @@ class Builder:
             )
         if self.open_launch is None or not any(outer.kind is Kind.LAUNCH for outer in block.outwards()):
             raise TileError("a tensor's elements can be read only inside a `with T.Kernel(...)` block", loc)
-        if self.launch.reducers:
-            for load in visit.loads([expr]):
-                if load.buffer in self.launch.reducers:
-                    raise TileError(f"the reducer `{load.buffer.name}` is read before T.finalize_reducer", loc)
+        self._require_final([expr], loc)
         self.require_visible(expr)
         self._count()
         var = ir.Var(name, expr.dtype)

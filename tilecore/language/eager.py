@@ -20,7 +20,8 @@ from tilecore.errors import TileError
 from tilecore.language import control, signatures
 from tilecore.language.builder import Builder, ReachedLaunch, tracing
 from tilecore.language.functions import Frame, builder_for, finish
-from tilecore.language.rewrite import Rewritten, Source, own_nodes
+from tilecore.language.rewrite import Rewritten, own_nodes
+from tilecore.language.sources import Source
 from tilecore.language.values import Value
 
 _PYTHON_TYPES = ("int", "float", "bool", "str")
@@ -112,6 +113,7 @@ class EagerFunction:
         frame = _EagerFrame(self._rewritten, builder)
         frame.awaited = set(self._in_body)
         for name in self._rewritten.signature.parameters:
+            builder.loc = self._rewritten.source.parameters.get(name, builder.origin)
             if name in self._in_body:
                 frame.bind(name, _Undeclared(name))
             elif name in self.unshaped and hasattr(arguments.get(name), "shape"):

@@ -123,6 +123,7 @@ def prim_func(function: Callable[..., Any]) -> ir.Kernel:
     with tracing(builder):
         frame, known = Frame(rewritten, builder), dict[str, Any]()
         for name in rewritten.signature.parameters:
+            builder.loc = rewritten.source.parameters.get(name, builder.origin)
             known[name] = signatures.declare(name, rewritten.annotation(name, known))
             frame.bind(name, known[name])
         return finish(builder, list(known), rewritten.run(frame))

@@ -18,15 +18,12 @@ import ast
 import copy
 import functools
 import inspect
-import linecache
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import attrs
-
-from tilecore.errors import Loc, TileError
+from tilecore.language.sources import Source, source_of
 
 FRAME = "__frame__"
 
@@ -297,50 +294,6 @@ class _Rewriter(ast.NodeTransformer):
         for name, body in bodies.items():
             setattr(node, name, self.body(body))
         return node
-
-
-@attrs.frozen(cache_hash=True)
-class Source:
-    """A function's text, padded to stand at its own lines."""
-
-    text: str
-    loc: Loc
-    class_name: str | None
-    flags: int
-
-    def parse(self) -> ast.FunctionDef:
-        node = ast.parse(self.text, self.loc.file).body[0]
-        node = node.body[0] if isinstance(node, ast.If) else node
-        if not isinstance(node, ast.FunctionDef):
-            raise SyntaxError
-        return node
-
-
-_SOURCES: dict[int, tuple[types.CodeType, Source]] = {}
-
-
-def source_of(function: Any) -> Source:
-    code = getattr(function, "__code__", None)
-    if code is None:
-        raise TileError(f"expected a function written with `def`, but got {function!r}")
-    if id(code) in _SOURCES:
-        return _SOURCES[id(code)][1]
-    loc = Loc(code.co_filename, code.co_firstlineno)
-    linecache.checkcache(loc.file)
-    lines = inspect.getblock(linecache.getlines(loc.file, function.__globals__)[loc.line - 1 :] or [""])
-    padding = "\n" * (loc.line - 2) + "if 1:\n" if lines and lines[0][:1].isspace() else "\n" * (loc.line - 1)
-    scopes = code.co_qualname.split(".")[:-1]
-    classes = [name for name, after in zip(scopes, [*scopes[1:], ""], strict=False) if "<locals>" not in (name, after)]
-    flags = code.co_flags & __future__.annotations.compiler_flag
-    source = Source(padding + "".join(lines), loc, classes[-1] if classes else None, flags)
-    if f"def {code.co_name}" not in " ".join(source.text.split()) and code.co_name.isascii():
-        raise TileError(
-            f"the source of `{code.co_name}` cannot be read; define kernels with `def`, in a file or a notebook", loc
-        )
-    if len(_SOURCES) > 4096:
-        _SOURCES.clear()
-    _SOURCES[id(code)] = code, source  # holding the code keeps its id from being used again
-    return source
 
 
 @functools.lru_cache(maxsize=1024)

@@ -239,6 +239,8 @@ def cast(value: Any, dtype: Any, round: str | None = None, sat: bool = True) -> 
     if round not in (None, "", "rn", "rz") or not sat:
         raise TileError(f"T.cast saturates, and rounds by 'rn' or 'rz'; it cannot do round={round!r}, sat={sat}")
     result = Value(expr(value, target))
+    if _holds_narrow_shift(result.expr) and (builder := tracer.active()) and builder.open_launch:
+        return Value(builder.let(result.expr, "wrapped"))
     if round != "rz" or not target.is_float:
         return result
     bits = Value(build.bitcast(result.expr, element_type(f"uint{target.bits}")))

@@ -1,0 +1,146 @@
+"""What programs import from TileLang and TVM, and the spellings that only they have."""
+
+import importlib
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import tilecore
+import tilecore.compat
+from tilecore.compat import modules
+from tilecore.errors import UnsupportedError
+
+
+@pytest.fixture
+def tilelang():
+    tilecore.compat.install("interp")
+    yield importlib.import_module("tilelang")
+    tilecore.compat.uninstall()
+
+
+@pytest.fixture
+def T(tilelang):
+    return tilelang.language
+
+
+def copier(T):
+    @T.prim_func
+    def main(A: T.Buffer((4,), "float32"), B: T.Buffer((4,), "float32")):
+        with T.Kernel(1):
+            T.copy(A, B)
+
+    return main
+
+
+def test_every_name_of_the_table_can_be_imported(tilelang):
+    for module, names in modules._TABLE.items():
+        imported = {}
+        exec(f"from {module} import *", imported)
+        assert {name for name in names if name[0] != "_"} <= imported.keys()
+
+
+def test_jit_is_a_decorator_and_a_module(tilelang, T):
+    from tilelang.jit import JITImpl, JITKernel
+
+    function = tilelang.jit(out_idx=-1, execution_backend="cython")(lambda: copier(T))
+    assert isinstance(function, JITImpl)
+    assert isinstance(function(), JITKernel)
+
+
+def test_compile_takes_tilelangs_order_of_arguments(tilelang, T):
+    tilecore.compat.install()
+    assert tilelang.compile(copier(T), [1], "cython", "llvm").target.kind == "cpu"
+
+
+def test_a_kernel_has_tilelangs_methods_only_while_installed(tilelang, T, capsys, tmp_path):
+    kernel = tilelang.compile(copier(T), out_idx=1, target="cuda")
+    kernel.print_source_code()
+    kernel.export_sources(tmp_path / "kernel.txt")
+    assert capsys.readouterr().out == (tmp_path / "kernel.txt").read_text() + "\n" == kernel.kernel_source + "\n"
+    assert kernel.run_once().shape == (4,)
+    tilecore.compat.uninstall()
+    assert not hasattr(kernel, "print_source_code")
+    assert "tilelang" not in sys.modules
+
+
+def test_a_real_tilelang_that_is_already_imported_is_not_mixed_with(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tilelang", types.ModuleType("tilelang"))
+    with pytest.raises(tilecore.TileError, match="already imported"):
+        tilecore.compat.install()
+
+
+def test_tilelangs_own_compiler_can_be_imported_but_not_used(tilelang):
+    from tilelang.carver.arch import CUDA
+
+    with pytest.raises(UnsupportedError, match=r"tilelang\.carver\.arch\.CUDA"):
+        CUDA("cuda")
+    with pytest.raises(ImportError):
+        from tilelang import nothing  # noqa: F401
+
+
+def test_legacy_spellings(tilelang, T):
+    from tilelang import tvm
+    from tvm import DataType, tir
+
+    n = T.symbolic("n")
+    configs = {"tl.disable_tma_lower": True, tilelang.PassConfigKey.TL_DISABLE_FAST_MATH: True}
+
+    @T.prim_func
+    def main(A: T.Buffer((n,), "float"), B: T.Buffer((4, n), "uint32")):
+        T.func_attr({"tir.noalias": True})
+        with T.Kernel(1, threads=32):
+            for tx in T.thread_binding(0, 32, thread="threadIdx.x"):
+                B[0, tx] = T.reinterpret("uint32", T.__ldg(A[tx]))
+                B[1, tx] = tir.Cast("int32", tir.Min(A[tx], tvm.tir.const(2, "float32")))
+                B[2, tx] = T.tvm_warp_shuffle_down(0xFFFFFFFF, tx, 1, 32, 32)
+                for k in T.Pipelined(1, num_stages=2, sync=[], group=[]):
+                    B[3, tx] = DataType("e4m3_float8").bits + k
+
+    a = np.arange(4, dtype="float32")
+    got = tilelang.compile(main, out_idx=1, pass_configs=configs)(a)
+    assert got.tolist() == [a.view("uint32").tolist(), [0, 1, 2, 2], [1, 2, 3, 4], [8] * 4]
+
+
+@pytest.mark.parametrize("target", ["interp", "cpu", "cuda-sim:sm_90a"])
+@pytest.mark.parametrize(("threads", "axis"), [((8, 4), 0), ((8, 4), 1), ((48, 2), 0), ((32, 3), 1)])
+def test_tvms_reduction_over_threads(T, threads, axis, target):
+    @T.prim_func
+    def main(A: T.Tensor(threads, "int32"), B: T.Tensor(threads, "int32")):
+        with T.Kernel(1, threads=threads):
+            x, y, _ = T.get_thread_bindings()
+            total = T.alloc_local(1, "int32")
+            with T.attr(T.comm_reducer(lambda a, b: a + b, [0]), "reduce_scope", 0):
+                T.evaluate(T.tvm_thread_allreduce(T.uint32(1), A[x, y], True, total[0], (x, y)[axis], dtype="handle"))
+            B[x, y] = total[0]
+
+    a = np.arange(np.prod(threads), dtype="int32").reshape(threads) ** 2
+    expected = np.broadcast_to(a.sum(axis, keepdims=True), threads)
+    assert tilecore.compile(main, 1, target)(a).tolist() == expected.tolist()
+
+
+def test_an_attribute_that_is_no_hint_is_refused_with_its_line(T):
+    with pytest.raises(UnsupportedError, match=r"'warp_specialize'(.|\n)*T\.attr\(0"):
+
+        @T.prim_func
+        def main():
+            with T.Kernel(1), T.attr(0, "warp_specialize", 1):
+                pass
+
+
+def test_the_tuner_follows_a_forced_target(tilelang, T):
+    from tilelang.autotuner import AutoTuner
+
+    tuner = AutoTuner.from_kernel(lambda unused=0: copier(T), [{"unused": 1}])
+    result = tuner.set_compile_args(out_idx=[1], target="cuda").run(warmup=0, rep=1, quiet=True)
+    assert result.kernel.target.kind == "interp"
+
+
+def test_a_loose_comparison_still_fails_beyond_its_share(tilelang):
+    torch = pytest.importorskip("torch")
+    wanted = torch.zeros(100)
+    got = wanted.index_fill(0, torch.tensor([1, 2]), 1)
+    assert tilelang.testing.torch_assert_close(got, wanted, max_mismatched_ratio=0.02)
+    with pytest.raises(AssertionError, match="2 of 100"):
+        tilelang.testing.torch_assert_close(got, wanted, max_mismatched_ratio=0.01)

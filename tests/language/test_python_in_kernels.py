@@ -1,0 +1,279 @@
+"""Python in a kernel has its Python meaning, or is refused."""
+
+import numpy as np
+import pytest
+from tracing import around, outcome, refused
+
+import tilecore.language as T
+
+INPUT = [3, -7, 0, 12, 5, -1, 8, 2]
+
+
+def swaps(X, Y):
+    Y[0], Y[1] = X[0], X[1]
+    Y[0], Y[1] = Y[1], Y[0]
+    Y[2] = Y[3] = Y[0] + 1
+
+
+def snapshots(X, Y):
+    Y[0] = X[0]
+    before = Y[0]
+    held = [Y[0] * 2]
+    Y[0] = 100
+    Y[1], Y[2] = before, held[0]
+
+
+def rebinding(X, Y):
+    x = X[0]
+    x += X[1]
+    x *= 2
+    Y[0] = x
+
+
+def conditions(X, Y):
+    for i in range(8):
+        if 0 < X[i] <= 5 and X[i] != 3:
+            Y[i] = 1
+        elif not X[i] or X[i] in (-7, 8):
+            Y[i] = 2
+        else:
+            Y[i] = X[i] if X[i] > 0 else -X[i] * 10
+
+
+def operands_of_and_and_or(X, Y):
+    for i in range(8):
+        Y[i] = (X[i] and 4) + (X[i] or 9)
+
+
+def division(X, Y):
+    for i in range(4):
+        Y[i], Y[i + 4] = X[i] // X[5 - i // 3] + X[i] // -4, X[i] % -4 + X[i] % 5
+
+
+def ranges(X, Y):
+    for i in range(7, 0, -3):
+        Y[i] = i
+    for i in range(X[7], X[4]):
+        Y[i] += 10
+    for i in range(X[0], X[1]):
+        Y[i] = 99
+
+
+def jumps(X, Y):
+    for i in range(8):
+        if X[i] < 0:
+            continue
+        if X[i] == 8:
+            break
+        Y[i] = 1
+
+
+def run_time_while(X, Y):
+    Y[0] = X[3]
+    while Y[0] > 1:
+        Y[0] //= 2
+        Y[1] += 1
+
+
+def trace_time_loops(X, Y):
+    count = 0
+    for k, step in enumerate((1, 2, 3, 4)):
+        if step == 4:
+            break
+        count += step
+        Y[k] = count
+    while count < 9:
+        count += 2
+    Y[7] = count + sum(X[k] for k in range(3))
+
+
+def negative_constant_index(X, Y):
+    Y[-1] = X[-2]
+
+
+def walrus(X, Y):
+    if (twice := X[0] * 2) > 5:
+        Y[0] = twice
+
+
+def same_name_on_both_sides(X, Y):
+    for i in range(8):
+        if X[i] > 2:
+            t = X[i] + 1
+            Y[i] = t
+        else:
+            t = X[i] - 1
+            Y[i] = t
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        swaps, snapshots, rebinding, conditions, operands_of_and_and_or, division, ranges, jumps, run_time_while,
+        trace_time_loops, negative_constant_index, walrus, same_name_on_both_sides,
+    ],
+)  # fmt: skip
+def test_a_kernel_does_what_python_does(body):
+    expected = [0] * 8
+    body(INPUT, expected)
+    assert outcome(body, INPUT) == expected
+
+
+def constant_under_a_branch(X, Y):
+    scale = 1
+    if X[0] > 0:
+        scale = 2
+    Y[0] = scale  # here
+
+
+def counter_in_a_loop(X, Y):
+    count = 0
+    for i in range(8):
+        count += 1  # here
+        Y[i] = count
+
+
+def value_read_after_its_loop(X, Y):
+    for i in range(8):
+        last = X[i]
+    Y[0] = last  # here
+
+
+def buffer_chosen_at_run_time(X, Y):
+    chosen = X
+    if X[0] > 0:
+        chosen = Y
+    chosen[0] = 1  # here
+
+
+def list_grown_in_a_loop(X, Y):
+    seen = []
+    for i in range(8):
+        seen.append(X[i])  # here
+
+
+def dict_changed_under_a_branch(X, Y):
+    state = {"n": 0}
+    if X[0]:
+        state["n"] = 1  # here
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        constant_under_a_branch, counter_in_a_loop, value_read_after_its_loop, buffer_chosen_at_run_time,
+        list_grown_in_a_loop, dict_changed_under_a_branch,
+    ],
+)  # fmt: skip
+def test_what_would_depend_on_the_path_taken_is_refused_with_the_remedy(body):
+    with refused("T.alloc_var"):
+        around(body)
+
+
+def test_every_form_of_alloc_var():
+    def body(X, Y):
+        made = [
+            T.alloc_var("int32"),
+            T.alloc_var(T.int32, 5),
+            T.alloc_var(dtype="int32", init=X[3]),
+            T.alloc_var("int32", "local.var"),
+            T.alloc_var("int32", 6, "local.var"),
+            T.alloc_var("int32", "local.var", init=7),
+            T.alloc_var("int32", scope="local.var", init=2.9),
+            T.alloc_var("int32", X[1] > 0),
+        ]
+        for k, variable in enumerate(made):
+            Y[k] = variable + 1
+
+    assert outcome(body) == [1, 6, 4, 1, 7, 8, 3, 2]
+
+
+def test_a_variable_is_stored_to_by_its_name_and_copied_by_another():
+    def body(X, Y):
+        total = T.alloc_var("int32", 1)
+        for i in range(4):
+            before = total
+            fresh = T.alloc_var("int32")
+            fresh += X[i]
+            total += fresh
+            Y[i] = before
+        total[0] = total[0] * 2
+        Y[4] = total
+        for total in range(2):
+            Y[5 + total] = total + 50
+
+    assert outcome(body) == [1, 1, 2, 4, 14, 50, 51, 0]
+
+
+def test_macros_take_scalars_by_value_and_references_by_name():
+    @T.macro
+    def change(value, place: T.Ref):
+        place += 10
+        value += 1
+        return value, place
+
+    def body(X, Y):
+        v = T.alloc_var("int32", 1)
+        Y[0], Y[1] = change(v, v)
+        change(0, Y[2])
+        Y[3] = v
+
+    assert outcome(body)[:4] == [2, 11, 10, 11]
+
+
+def test_only_the_chosen_side_of_a_conditional_expression_has_effects():
+    def body(X, Y):
+        for i in range(4):
+            Y[i] = T.atomic_add(Y[7], 1, return_prev=True) if X[i] % 2 else -1
+            T.if_then_else(X[i] > 2, T.atomic_add(Y[6], 1, return_prev=True), 0)
+
+    assert outcome(body) == [-1, 0, -1, 1, 0, 0, 1, 2]
+
+
+def test_the_spelt_out_branches_and_loops():
+    def body(X, Y):
+        for i, j in T.grid(2, 3):
+            with T.If(T.Or(T.And(i == 1, j > 0), T.Not(X[j]))):
+                with T.Then():
+                    Y[3 * i + j] = 1
+                with T.Else():
+                    Y[3 * i + j] = 2
+        for k in T.unroll(8):
+            if k == 3:
+                T.loop_break()
+            Y[7] += 1
+
+    assert outcome(body) == [1, 2, 2, 1, 1, 1, 0, 3]
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [
+        (lambda: T.float16(1) + T.bfloat16(1), "float16"),
+        (lambda: T.float16(1) * T.int64(1), "float16"),
+        (lambda: T.float16(1) * 0.5, "float32"),
+        (lambda: T.float64(1) * 0.5, "float64"),
+        (lambda: T.int8(1) + T.int8(1), "int8"),
+        (lambda: T.int8(1) + 1, "int32"),
+        (lambda: T.int32(1) + T.uint32(1), "uint32"),
+        (lambda: T.uint8(1) << 2, "uint8"),
+        (lambda: T.uint8(1) & 15, "uint8"),
+        (lambda: T.exp(T.bfloat16(1)), "bfloat16"),
+        (lambda: np.float32(2) * T.int32(1), "float32"),
+    ],
+)
+def test_promotion(make, dtype):
+    assert make().dtype == dtype
+
+
+def test_a_narrow_integer_keeps_its_high_bits_when_shifted_and_then_widened(target):
+    def body(X, Y):
+        Y[0] = T.cast(X[0] << 20, "uint32")
+        Y[1] = (X[0] << 8) | X[1]
+        wrapped = X[0] << 4
+        Y[2] = wrapped
+        Y[3] = T.cast(X[0] << 4, "uint8")
+        Y[4] = T.uint32(1) | X[1] << 8
+
+    got = outcome(body, [0xAB, 0xCD, 0, 0, 0], "uint8", "uint32", target=target)
+    assert got == [0xAB00000, 0xABCD, 0xB0, 0xB0, 0xCD01]
