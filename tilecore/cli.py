@@ -117,7 +117,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.command(arguments))
     except TileError as error:
-        if arguments.command is run and os.path.isfile(arguments.script):
+        if arguments.command is run and sys.argv[0] == arguments.script:
             raise  # the traceback shows where in the script
         print(f"tilecore: {error}", file=sys.stderr)
         return 1

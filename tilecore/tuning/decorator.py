@@ -100,21 +100,25 @@ class TunedFunction:
 
     def _merged(self, args: tuple[Any, ...], named: Config, keywords: Config) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """A call's arguments with a configuration's in their places."""
+        if keywords.keys().isdisjoint(self._positional[: len(args)]):
+            return args, {**named, **keywords}
         given = dict(zip(self._positional, args, strict=False))
         merged = (*(keywords.get(name, value) for name, value in given.items()), *args[len(given) :])
         return merged, {**named, **{name: value for name, value in keywords.items() if name not in given}}
 
     def _winner(self, args: tuple[Any, ...], named: Config) -> _Winner:
-        given = {**dict(zip(self._positional, args, strict=False)), **named}
-        scalars = self.function.run_time  # a run-time scalar may differ at every call, and compiles nothing
-        key = tuple(
-            (name, _hashable(describe(value)) if name not in scalars or arrays.is_array(value) else value is None)
-            for name, value in given.items()
-            if name not in self._unkeyed
-        ) + args[len(self._positional) :]  # fmt: skip
-        if (winner := self._winners.get(key)) is None:
+        given = dict(zip(self._positional, args, strict=False), **named)
+        key: list[Any] = [*args[len(self._positional) :]]
+        for name, value in given.items():
+            if name in self._unkeyed:
+                continue
+            if arrays.is_array(value):
+                key += name, describe(value)
+            else:  # a run-time scalar may differ at every call, and compiles nothing
+                key += name, (value is None if name in self.function.run_time else _hashable(value))
+        if (winner := self._winners.get(call := tuple(key))) is None:
             with self._lock:
-                winner = self._winners[key] = self._winners.get(key) or self._choose(args, named, given)
+                winner = self._winners[call] = self._winners.get(call) or self._choose(args, named, given)
         return winner
 
     def _expand_configs(self, args: tuple[Any, ...], named: Config) -> list[Config]:

@@ -22,8 +22,9 @@ def describe(value: Any) -> Any:
     """What a time may depend on, of an argument: for an array, all but its contents."""
     if not arrays.is_array(value):
         return value
-    strides = value.stride() if arrays.is_torch(value) else getattr(value, "strides", None)
-    return tuple(value.shape), strides, value.dtype, str(getattr(value, "device", ""))
+    if arrays.is_torch(value):
+        return value.shape, value.stride(), value.dtype, value.device
+    return tuple(value.shape), getattr(value, "strides", None), value.dtype, str(getattr(value, "device", ""))
 
 
 @attrs.frozen(slots=False)
