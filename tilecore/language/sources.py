@@ -42,7 +42,7 @@ class Source:
 
 def _is_recent(file: str) -> bool:
     try:
-        return os.stat(file).st_mtime > tilecore.IMPORTED_AT
+        return os.stat(file).st_mtime > tilecore._IMPORTED_AT
     except OSError:
         return False
 
