@@ -11,8 +11,10 @@ from typing import NamedTuple
 import pytest
 
 import tilecore
+import tilecore.language as T
 from tilecore import hooks
 from tilecore.options import TOOLCHAIN, declared_options
+from tilecore.plugins import intrinsics
 
 ROOT = pathlib.Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -101,3 +103,8 @@ def test_every_option_variable_and_public_name_is_documented():
     variables = set(re.findall(r'environ(?:\.get\(|\[)"(TILECORE_\w+)"', source))
     keys = {key for key in (*declared_options(), TOOLCHAIN.key) if key.startswith("tilecore.")}
     assert [name for name in sorted({*variables, *keys, *tilecore.__all__}) if name not in manual] == []
+
+
+def test_the_language_reference_has_every_name_and_no_other():
+    prose = FENCE.sub("", (ROOT / "docs/language.md").read_text())
+    assert set(re.findall(r"\bT\.(\w+)", prose)) == {*T.__all__, *intrinsics()}
