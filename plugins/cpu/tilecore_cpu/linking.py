@@ -13,6 +13,7 @@ from tilecore.context import Library
 from tilecore.errors import TileError
 from tilecore_cpu import pool
 from tilecore_cpu.interface import ENTRY
+from tilecore_cpu.machine import family_of
 from tilecore_native.jit import Modules
 
 # The functions of the C library that a kernel may call with no library, by how many floats each takes.
@@ -40,10 +41,6 @@ def _symbols(module: Any) -> Iterator[Any]:
     return (each for each in (*module.functions, *module.global_variables) if not each.name.startswith("llvm."))
 
 
-def _family(triple: str) -> str:
-    return triple.partition("-")[0].replace("arm64", "aarch64")
-
-
 def _parse(library: Library, kernel: Any, parser: Modules) -> Any:
     if not library.path.endswith((".ll", ".bc")):
         raise TileError(f"the target 'cpu' links LLVM IR (.ll and .bc), and cannot link {library.path}")
@@ -52,7 +49,7 @@ def _parse(library: Library, kernel: Any, parser: Modules) -> Any:
         module.verify()
     except (RuntimeError, UnicodeDecodeError) as error:
         raise TileError(f"{library.path} is not valid LLVM IR: {str(error).strip()}") from error
-    if _family(module.triple) not in ("", "unknown", _family(kernel.triple)):
+    if family_of(module.triple) not in ("", "unknown", family_of(kernel.triple)):
         raise TileError(f"{library.path} was compiled for {module.triple}, but the kernel is for {kernel.triple}")
     module.triple, module.data_layout = kernel.triple, kernel.data_layout
     return module

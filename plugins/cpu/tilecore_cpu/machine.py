@@ -25,6 +25,10 @@ ARCHITECTURES = {
 _USEFUL = (*_AVX512, "avx512vbmi", "avx512vnni", "avx512vpopcntdq", "avxvnni", "neon", "lse")
 
 
+def family_of(triple: str) -> str:
+    return triple.partition("-")[0].replace("arm64", "aarch64")
+
+
 @attrs.frozen
 class Machine:
     triple: str
@@ -33,7 +37,7 @@ class Machine:
 
     @property
     def family(self) -> str:
-        return self.triple.partition("-")[0].replace("arm64", "aarch64")
+        return family_of(self.triple)
 
     @property
     def has_avx512(self) -> bool:
@@ -81,8 +85,10 @@ def host() -> Machine:
         present = llvm.get_host_cpu_features()
     except RuntimeError:  # LLVM cannot tell on this system, so only the family's baseline is safe
         present = {}
+    triple = llvm.get_process_triple()
+    present["neon"] = family_of(triple) == "aarch64"  # part of the baseline, whatever the system says
     features = tuple(sorted(feature for feature in _USEFUL if present.get(feature)))
-    return Machine(llvm.get_process_triple(), features, llvm.get_host_cpu_name())
+    return Machine(triple, features, llvm.get_host_cpu_name())
 
 
 def machine_of(arch: str) -> Machine:
