@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import re
 import struct
 
 import numpy as np
@@ -299,6 +300,20 @@ def test_code_for_aarch64_assembles_to_vector_instructions(func, mask, opcode):
     binary = tilecore.compile(func, -1, "cpu:neon").binary
     assert (binary[:4], *struct.unpack_from("<H", binary, 18)) == (b"\x7fELF", 183)
     assert np.count_nonzero(np.frombuffer(binary, "<u4", len(binary) // 4) & mask == opcode) >= 8
+
+
+@pytest.mark.parametrize(
+    ("func", "opcodes"),
+    [
+        (matmul((100, 100, 100), (32, 48, 16), "float16", "float32", flip_b=True), b"\x98\xa8\xb8"),
+        (matmul((64, 64, 64), (32, 32, 32), "int8", "int32"), b"\xf5"),
+        (softmax(5, 1001), b"\x2c"),
+    ],
+    ids=["vfmadd", "vpmaddwd", "vscalef"],
+)
+def test_code_for_avx512_assembles_to_the_widest_instructions_on_any_host(func, opcodes):
+    prefix = rb"(?s)\x62..[\x40-\x5f\xc0-\xdf]"  # EVEX, with a length of 512 bits
+    assert len(re.findall(prefix + b"[%s]" % opcodes, tilecore.compile(func, -1, "cpu:avx512").binary)) >= 2
 
 
 def test_code_for_another_processor_is_not_run():

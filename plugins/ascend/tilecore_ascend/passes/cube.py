@@ -143,7 +143,7 @@ class _Operands:
             why = "depends on values that only the vector core has"
             why = why if dtype else f"has types that the cube core lacks (it takes {', '.join(chip.ACCUMULATORS)})"
             self.notes.append(ir.Note(AssignCube.name, f"the vector core does a product that {why}", gemm.loc))
-            return (tile_ops.product(gemm),)
+            return tile_ops.product(gemm)
         (before_a, a), (before_b, b) = self._staged(gemm.a, dtype, gemm), self._staged(gemm.b, dtype, gemm)
         return (*before_a, *before_b, attrs.evolve(gemm, a=a, b=b))
 

@@ -14,6 +14,7 @@ from tilecore_ascend import chip, maths
 from tilecore_ascend.passes.threads import without_threads
 from tilecore_passes import tile_ops
 from tilecore_passes.expanding import apart
+from tilecore_passes.synchronous import synchronous
 from tilecore_passes.walking import Site, rewrite_at
 
 _STATEMENTS = (
@@ -58,31 +59,12 @@ def _check_dtype(dtype: ir.DType, holder: str, loc: ir.Loc | None, ctx: PassCont
 def _prepare(kernel: Kernel, launch: Launch, ctx: PassContext) -> Body:
     if launch.sources or launch.cluster:
         _refuse("CUDA source or clusters", "Leave them out for this target", launch.loc, ctx)
-    body = visit.rewrite(_by_plugins(launch.body, ctx), _drop_scheduling)
+    body = visit.rewrite(synchronous(launch.body, ctx), lambda stmt: () if isinstance(stmt, ir.Sync) else None)
     for stmt in visit.walk(body):
         _check_statement(stmt, ctx)
     body = without_threads(attrs.evolve(launch, body=body), ctx)
     launch = attrs.evolve(launch, body=visit.rewrite(body, _name_operands))
     return visit.rewrite(rewrite_at(launch.body, Site.of(kernel, launch), _separate_operands), _spell_out)
-
-
-def _by_plugins(body: Body, ctx: PassContext) -> Body:
-    def lower(stmt: Stmt) -> Body | None:
-        for rule in ctx.lowering_rules:
-            if (replacement := rule(stmt, ctx)) is not None:
-                return _by_plugins(visit.as_body(replacement, stmt), ctx)
-        return None
-
-    return visit.rewrite(body, lower)
-
-
-def _drop_scheduling(stmt: Stmt) -> visit.Replacement:
-    match stmt:
-        case ir.Async(_, body):
-            return body
-        case ir.Commit() | ir.Wait() | ir.Sync() | ir.SyncWarp():
-            return ()
-    return None
 
 
 def _check_statement(stmt: Stmt, ctx: PassContext) -> None:

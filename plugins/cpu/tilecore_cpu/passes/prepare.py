@@ -16,6 +16,7 @@ from tilecore.ir.simplify import Facts
 from tilecore_cpu.passes.barriers import without_barriers
 from tilecore_cpu.passes.variables import assign, variable
 from tilecore_passes.simplifying import prune, simplified
+from tilecore_passes.synchronous import synchronous
 from tilecore_passes.uniformity import Uniformity, leaves_loop
 
 _KEPT = (
@@ -41,7 +42,7 @@ class Prepare:
 def _prepared(kernel: Kernel, launch: Launch, ctx: PassContext) -> Body:
     if launch.sources:
         raise UnsupportedError("the target 'cpu' cannot run CUDA source (prelude, import_source)", launch.loc)
-    body = visit.rewrite(launch.body, lambda stmt: _supported(stmt, ctx))
+    body = visit.rewrite(synchronous(launch.body, ctx), _supported)
     _check_made_tensors(attrs.evolve(launch, body=body))
     if visit.find(body, ir.Jump):
         ended, declaration = variable("ended", BOOL, build.FALSE)
@@ -50,15 +51,8 @@ def _prepared(kernel: Kernel, launch: Launch, ctx: PassContext) -> Body:
     return prune(simplified(body, Facts.of(kernel, attrs.evolve(launch, body=body))))
 
 
-def _supported(stmt: Stmt, ctx: PassContext) -> visit.Replacement:
-    for rule in ctx.lowering_rules:
-        if (replacement := rule(stmt, ctx)) is not None:
-            return visit.rewrite(visit.as_body(replacement, stmt), lambda inner: _supported(inner, ctx))
+def _supported(stmt: Stmt) -> visit.Replacement:
     match stmt:
-        case ir.Async(_, body):
-            return body
-        case ir.Commit() | ir.Wait() | ir.SyncWarp():
-            return ()
         case ir.Atomic(op, buffer, indices, value, result) if buffer.scope is Scope.LOCAL:
             old = result or Var("old", buffer.dtype)
             new = value if op == "exchange" else build.op(op, old, value)
