@@ -1,10 +1,11 @@
-"""What every test gets: a private cache, the verifier, the `gpu` marker and the `target` fixture."""
+"""What every test gets: a private cache, the verifier, the `gpu` marker, and targets to run on."""
 
 import functools
 import os
 import tempfile
 
 import pytest
+from machines import Machine
 
 from tilecore.plugins import registry
 
@@ -45,3 +46,13 @@ def parametrized(mark):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def machine(target):
+    return Machine(target)
+
+
+@pytest.fixture(params=["cuda-sim:sm_90a", pytest.param("cuda:sm_90a", marks=pytest.mark.gpu)])
+def hopper(request):
+    return Machine(request.param)

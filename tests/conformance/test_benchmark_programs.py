@@ -1,25 +1,10 @@
 """The benchmarks' programs at small sizes, against NumPy in float64."""
 
-import runpy
-import types
-from pathlib import Path
-
 import numpy as np
 import pytest
-from machines import ints, same
+from machines import ints, normal, programs, same, softmax
 
 import tilecore.language as T
-
-programs = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "programs.py")))
-
-
-def normal(shape, dtype, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
-
-
-def softmax(x):
-    weights = np.exp(x - x.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
 
 
 def test_add(machine):

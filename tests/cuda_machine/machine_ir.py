@@ -13,6 +13,7 @@ from tilecore.context import PassContext, Target
 from tilecore.ir import build, semantics, visit
 from tilecore.ir.dtypes import DTYPES
 from tilecore_cuda import codegen, isa, sim
+from tilecore_cuda.options import WATCHDOG
 from tilecore_cuda.toolchains import Nvrtc
 
 on_both = pytest.mark.parametrize("device", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -178,7 +179,7 @@ def run(device, program, *args, ctx=None):
 
     from tilecore_cuda import runtime
 
-    ctx = ctx or context(runtime.device_arch(), options=ir.FrozenMap({codegen.WATCHDOG.key: True}))
+    ctx = ctx or context(runtime.device_arch(), options=ir.FrozenMap({WATCHDOG.key: True}))
     source = codegen.generate(program, ctx)
     tensors = [
         torch.from_numpy(arg.reshape(-1).view(np.uint8).copy()).cuda().view(getattr(torch, arg.dtype.name))

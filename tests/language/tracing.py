@@ -6,6 +6,7 @@ import linecache
 
 import numpy as np
 import pytest
+from machines import Machine
 
 import tilecore
 import tilecore.language as T
@@ -31,8 +32,7 @@ def outcome(body, x=range(8), dtype="int32", result=None, threads=1, target="int
     """What `body(X, Y)` leaves in a Y of zeros."""
     x = np.array(x, dtype)
     y = np.zeros(x.shape, result or dtype)
-    run(around(body, x.shape, dtype, result, threads), x, y, out_idx=None, target=target)
-    return y.tolist()
+    return Machine(target).run(around(body, x.shape, dtype, result, threads), x, y)[1].tolist()
 
 
 @contextlib.contextmanager

@@ -48,6 +48,8 @@ _MOST_UNROLLED_VECTORS = 16
 _MOST_LANES = 16
 #: A serial loop over a fragment's registers is unrolled up to this many trips, which keeps them out of memory.
 _MOST_UNROLLED_TRIPS = 128
+#: No thread has this many registers, so unrolling more copies of a statement would only slow the toolchain down.
+_MOST_COPIES = 512
 
 
 @attrs.frozen
@@ -95,11 +97,23 @@ def _per_thread(loop: Parallel, thread: Var) -> Stmt:
     elif once is not build.TRUE:
         body = visit.rewrite(body, lambda stmt: If(once, (stmt,)) if _happens_once(stmt) else None)
     vectors = layout.register_count // lanes
-    unrolled = vectors <= _MOST_UNROLLED_VECTORS or any(b and b.scope is Scope.FRAGMENT for b in uses.touched)
+    if layout.register_count > _MOST_COPIES:
+        kind = LoopKind.ROLLED
+    elif vectors <= _MOST_UNROLLED_VECTORS or any(b and b.scope is Scope.FRAGMENT for b in uses.touched):
+        kind = LoopKind.UNROLLED
+    else:
+        kind = LoopKind.SERIAL
+    copies = layout.register_count if kind is LoopKind.UNROLLED else lanes
+    body = visit.rewrite(body, lambda stmt: _rolled(stmt, copies))
     inner = For(lane, build.const(lanes), (If(active, visit.substitute(body, values)),), LoopKind.VECTORIZED)
-    return If(
-        member, (For(vector, build.const(vectors), (inner,), LoopKind.UNROLLED if unrolled else LoopKind.SERIAL),)
-    )
+    return If(member, (For(vector, build.const(vectors), (inner,), kind),))
+
+
+def _rolled(stmt: Stmt, copies: int) -> Stmt | None:
+    """Keep a serial loop whole where the loops around it have made many copies of it already."""
+    if not isinstance(stmt, For) or stmt.kind is not LoopKind.SERIAL or _indexes_registers(stmt):
+        return None
+    return attrs.evolve(stmt, kind=LoopKind.ROLLED) if (static(stmt.extent) or 0) * copies > _MOST_COPIES else None
 
 
 def _happens_once(stmt: Stmt) -> bool:
@@ -139,6 +153,10 @@ def _unrolled_over_registers(stmt: Stmt) -> Stmt | None:
         return None
     if not 0 < (static(stmt.extent) or 0) <= _MOST_UNROLLED_TRIPS or sum(1 for _ in visit.walk(stmt)) > 32:
         return None
-    regions = [effect.region for effect in visit.effects(stmt) if effect.region]
-    indexes = any(r.buffer.scope is Scope.LOCAL and stmt.var in index.free for r in regions for index in r.starts)
-    return attrs.evolve(stmt, kind=LoopKind.UNROLLED) if indexes else None
+    return attrs.evolve(stmt, kind=LoopKind.UNROLLED) if _indexes_registers(stmt) else None
+
+
+def _indexes_registers(loop: For) -> bool:
+    regions = [effect.region for effect in visit.effects(loop) if effect.region]
+    private = [region for region in regions if region.buffer.scope in (Scope.LOCAL, Scope.FRAGMENT)]
+    return any(loop.var in index.free for region in private for index in region.starts)

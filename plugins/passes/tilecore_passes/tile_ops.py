@@ -77,8 +77,8 @@ def serially(loop: Parallel, kind: LoopKind = LoopKind.SERIAL) -> Body:
     return body
 
 
-def product(gemm: Gemm) -> Parallel:
-    """The loop that computes a product one element at a time."""
+def product(gemm: Gemm, *, by_steps: bool = False) -> Body:
+    """Loops that compute a product one element at a time, or `by_steps` along K, which reuses what a thread loads."""
     i, j = position = counters(gemm.c.shape)
     k, dtype = Var("k", INT32), gemm.c.buffer.dtype
     a = load(gemm.a, (k, i) if gemm.transpose_a else (i, k))
@@ -86,7 +86,12 @@ def product(gemm: Gemm) -> Parallel:
     total = load(gemm.c, position)
     step = store(gemm.c, position, build.add(total, build.mul(build.cast(a, dtype), build.cast(b, dtype))))
     clear = If(gemm.clear, (store(gemm.c, position, build.const(0, dtype)),))
-    return Parallel(position, gemm.c.shape, (clear, For(k, build.const(gemm.mnk[2]), (step,))), loc=gemm.loc)
+    depth = build.const(gemm.mnk[2])
+    if not by_steps:
+        return (Parallel(position, gemm.c.shape, (clear, For(k, depth, (step,))), loc=gemm.loc),)
+    first, each = (Parallel(position, gemm.c.shape, (stmt,), loc=gemm.loc) for stmt in (clear, step))
+    cleared = () if gemm.clear is build.FALSE else visit.duplicate((first,))
+    return (*cleared, For(k, depth, (each,), LoopKind.ROLLED, loc=gemm.loc))
 
 
 def without_fragment_views(body: Body) -> Body:

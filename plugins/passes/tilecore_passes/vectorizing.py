@@ -121,7 +121,8 @@ class _Vectorizer:
         inner = list(visit.walk(stmt.body))
         if any(each.synchronizes or isinstance(each, Jump) for each in inner):
             return None
-        if stmt.kind is not LoopKind.VECTORIZED and not all(isinstance(each, Let | Store) for each in inner):
+        is_plain = stmt.kind is not LoopKind.ROLLED and all(isinstance(each, Let | Store) for each in inner)
+        if stmt.kind is not LoopKind.VECTORIZED and not is_plain:
             return None
         loop = rewrite_within(stmt, site, self.rule)
         assert isinstance(loop, For)

@@ -227,6 +227,7 @@ class PairBlocks:
                 return PairedCopy(**attrs.asdict(stmt, recurse=False)) if any(stmt is c for c in shared[axis]) else None
 
             order = None if ctx[NO_REORDERING] else _panels(launch)
+            notes.extend([Note(self.name, f"blocks start in panels of {order.height}", launch.loc)] if order else [])
             return _numbered(attrs.evolve(launch, body=visit.rewrite(launch.body, mark)), order, axis)
 
         return kernel if ctx[NO_MULTICAST] else visit.map_launches(kernel, paired).noting(notes)

@@ -61,8 +61,7 @@ def is_usable() -> bool:
 
 
 def current_device() -> int:
-    status, device = api().cuCtxGetDevice()
-    return 0 if status else int(device)
+    return int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0
 
 
 def attribute(device: int, name: str) -> int:

@@ -82,4 +82,5 @@ def _by_elements(gemm: Gemm) -> Body:
     private = [name for name, tile in inputs.items() if tile.buffer.scope is Scope.FRAGMENT]
     aliased = [name for name, tile in inputs.items() if tile.buffer.root is gemm.c.buffer.root]
     moves: dict[str, Any] = {name: temporary(inputs[name], Scope.SHARED) for name in private + aliased}
-    return (*(Copy(inputs[name], new) for name, new in moves.items()), tile_ops.product(attrs.evolve(gemm, **moves)))
+    loops = tile_ops.product(attrs.evolve(gemm, **moves), by_steps=gemm.c.buffer.scope is Scope.FRAGMENT)
+    return (*(Copy(inputs[name], new) for name, new in moves.items()), *loops)

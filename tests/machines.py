@@ -1,10 +1,30 @@
 """Running a program on whichever target a test is given, with NumPy arrays in and out."""
 
+import runpy
+import types
+from pathlib import Path
+
 import attrs
 import numpy as np
 
 import tilecore
 from tilecore.ir.semantics import numpy_dtype
+
+programs = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "programs.py")))
+
+
+def normal(shape, dtype, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def softmax(x):
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def notes(kernel, source):
+    """What one pass said about a kernel."""
+    return "\n".join(note.message for note in kernel.report.notes if note.source == source)
 
 
 def ints(shape, dtype, low=-4, high=5, seed=0):
