@@ -116,6 +116,18 @@ def test_neighbouring_loops_fuse_and_the_busiest_prefetches():
     assert [store.buffer.name for store in ir.visit.find(loops[-1], ir.Store)] == ["Y"]
 
 
+@pytest.mark.parametrize(("rows", "fetches"), [(16, 2), (1, 0)])
+def test_a_lone_loop_over_several_rows_prefetches_the_next_blocks_tile(arch, rows, fetches):
+    @T.prim_func
+    def main(X: T.Tensor((20, 700), "float32"), Y: T.Tensor((20, 700), "float32")):
+        with T.Kernel(3, T.ceildiv(20, rows)) as (x, y):
+            for i, j in T.Parallel(rows, 256):
+                Y[y * rows + i, x * 256 + j] = X[y * rows + i, x * 256 + j] * 2
+
+    assert len(ir.visit.find(lowered(main, until="cpu-prefetch"), Prefetch)) == fetches
+    same(run(main, arch, x := ints((20, 700), "float32")), 2 * x)
+
+
 @pytest.mark.parametrize(("dtype", "step"), [("float32", 2), ("int8", 3), ("float16", 8), ("int64", 4)])
 def test_threads_that_stride_touch_only_their_own_elements(arch, dtype, step):
     @T.prim_func

@@ -2,7 +2,8 @@
 
 A block that reads a row, works on it and writes it uses the memory system in two short bursts. So the loop that does
 the most arithmetic also fetches, element by element, what loops of its shape will touch next: this block's, if they
-come later, and otherwise the next block's.
+come later, and otherwise the next block's. A loop that is alone in its shape does that for itself if it has several
+rows, since the processor's own prefetcher cannot follow a tile from row to row.
 """
 
 from __future__ import annotations
@@ -40,10 +41,10 @@ def _prefetching(kernel: Kernel, launch: Launch) -> Body:
     fetches: dict[int, dict[Prefetch, None]] = {}
     for at, loop in loops.items():
         alike = [other for other in loops if other != at and loops[other].extents == loop.extents]
-        if not alike:
+        if not alike and _size(loop) == static(loop.extents[-1]):
             continue
-        host = max(alike, key=lambda other: work_of(loops[other].body))
-        renamed = dict(zip(loop.vars, loops[host].vars, strict=True)) | (following if at < host else {})
+        host = max(alike, key=lambda other: work_of(loops[other].body), default=at)
+        renamed = dict(zip(loop.vars, loops[host].vars, strict=True)) | (following if at <= host else {})
         for address in _streams(loop, inner.difference(loop.vars)):
             if address.buffer.root in kernel.params and not address.free.isdisjoint(following):
                 fetches.setdefault(host, {})[Prefetch(visit.substitute(address, renamed), loc=loop.loc)] = None
