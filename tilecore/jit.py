@@ -161,7 +161,8 @@ class EagerJitFunction(JitFunction):
         return given.arguments, {k: v for k, v in named.items() if k not in self.names}
 
     def _key(self, arguments: Mapping[str, Any]) -> tuple[Any, ...]:
-        shaped = [(tuple(a.shape), a.dtype) for n in self.unshaped if hasattr(a := arguments.get(n), "shape")]
+        arrays = (arguments[name] for name in self.unshaped if name in arguments)
+        shaped = [(tuple(array.shape), array.dtype) for array in arrays if hasattr(array, "shape")]
         return *(_exact(arguments.get(name, _MISSING)) for name in self.names if name not in self.run_time), *shaped
 
     def places(self, arguments: Mapping[str, Any]) -> dict[str, list[Place]]:
@@ -246,7 +247,7 @@ class _Dispatcher:
             key = None
         found = self._kernels.get(key)
         if found is None:
-            bound = inspect.BoundArguments(self._owner.signature, dict(zip(self._owner.names, given, strict=True)))  # type: ignore[arg-type]
+            bound = inspect.BoundArguments(self._owner.signature, dict(zip(self._owner.names, given, strict=True)))
             kernel, passed = self._owner.prepare(bound.args, bound.kwargs)
             found = kernel, _picker([self._owner.names.index(name) for name in passed])
             if key is not None:

@@ -25,7 +25,9 @@ def test_it():
 
 @pytest.fixture
 def python(tmp_path):
-    (tmp_path / "program.py").write_text(f"{PROGRAM}\nif __name__ == '__main__':\n    test_it()\n    import sys, sibling")
+    (tmp_path / "program.py").write_text(
+        f"{PROGRAM}\nif __name__ == '__main__':\n    test_it()\n    import sys, sibling"
+    )
     (tmp_path / "sibling.py").write_text("import sys; print(sys.argv[1:])")
 
     def run(*arguments):
@@ -51,7 +53,9 @@ def test_each_way_can_force_a_target(python, arguments):
 
 
 def test_a_script_gets_its_arguments_and_its_folder(python):
-    assert "['--target', 'x']" in python("-m", "tilecore", "run", "--target", "interp", "program.py", "--target", "x")[1]
+    assert (
+        "['--target', 'x']" in python("-m", "tilecore", "run", "--target", "interp", "program.py", "--target", "x")[1]
+    )
 
 
 def test_importing_compat_is_not_opting_in(python):

@@ -129,7 +129,7 @@ def constant_under_a_branch(X, Y):
 def counter_in_a_loop(X, Y):
     count = 0
     for i in range(8):
-        count += 1  # here
+        count = count + 1  # here
         Y[i] = count
 
 

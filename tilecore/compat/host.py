@@ -18,6 +18,7 @@ import tilecore
 from tilecore.errors import TileError
 from tilecore.ir.dtypes import DTYPES
 from tilecore.language.dtypes import element_type
+from tilecore.layout import make_swizzled_layout
 
 _forced: list[Any] = [None]
 
@@ -119,7 +120,7 @@ env = _Environment()
 
 
 def make_mma_swizzle_layout(shared_buf: Any, is_smooth: bool = False) -> Any:
-    return tilecore.layout.make_swizzled_layout(shared_buf)
+    return make_swizzled_layout(shared_buf)
 
 
 #: For each type, how many elements `T.gemm_sp` keeps of a group of how many.

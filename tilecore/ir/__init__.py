@@ -8,6 +8,7 @@ from tilecore.ir.kernel import BlockOrder, FrozenMap, Kernel, Launch, Note
 from tilecore.ir.layout import Digit, Layout, Swizzle
 from tilecore.ir.schedule import Async, Channel, Commit, Handover, Produce, Receive, Release, Wait
 from tilecore.ir.stmt import (
+    BINDING,
     Alloc,
     Assert,
     Assume,
@@ -35,18 +36,17 @@ from tilecore.ir.stmt import (
     Timing,
     Vote,
     While,
-    binding,
     reads,
     writes,
 )
 from tilecore.ir.tiles import Copy, Fill, Gemm, Parallel, Reduce, Scan, TileOp, WarpPolicy
 
 __all__ = [
-    "Address", "Alloc", "Assert", "Assume", "Async", "Atomic", "BlockOrder", "Body", "Buffer", "CallExtern",
+    "BINDING", "Address", "Alloc", "Assert", "Assume", "Async", "Atomic", "BlockOrder", "Body", "Buffer", "CallExtern",
     "Channel", "Commit", "Const", "Copy", "DType", "Digit", "Effect", "Expr", "Fill", "For", "FrozenMap", "Gemm",
     "Handover", "If", "Inert", "Jump", "Kernel", "Launch", "Layout", "Let", "Level", "Load", "Loc", "LoopKind",
-    "MakeTensor", "Mode", "Move", "Node", "Note", "Op", "Parallel", "Print", "Produce", "Receive", "Reduce",
-    "Region", "Release", "Scan", "Scope", "Shuffle", "Stmt", "Store", "Swizzle", "Sync", "SyncWarp", "Threads",
-    "TileOp", "Timing", "Var", "Vote", "Wait", "WarpPolicy", "While", "binding", "build", "dtypes", "int_of",
-    "reads", "static", "visit", "writes",
+    "MakeTensor", "Mode", "Move", "Node", "Note", "Op", "Parallel", "Print", "Produce", "Receive", "Reduce", "Region",
+    "Release", "Scan", "Scope", "Shuffle", "Stmt", "Store", "Swizzle", "Sync", "SyncWarp", "Threads", "TileOp",
+    "Timing", "Var", "Vote", "Wait", "WarpPolicy", "While", "build", "dtypes", "int_of", "reads", "static", "visit",
+    "writes",
 ]  # fmt: skip

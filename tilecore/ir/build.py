@@ -152,16 +152,20 @@ def negate(condition: Expr) -> Expr:
     return op("not", condition)
 
 
+def _folded(combine: Callable[[Value, Value], Value], values: Iterable[Value], start: Value) -> Expr:
+    return lift(functools.reduce(combine, values, start))
+
+
 def all_of(conditions: Iterable[Expr]) -> Expr:
-    return functools.reduce(_binary("and"), dict.fromkeys(conditions), TRUE)
+    return _folded(_binary("and"), dict.fromkeys(conditions), TRUE)
 
 
 def total(terms: Iterable[Value]) -> Expr:
-    return lift(functools.reduce(add, terms, 0))
+    return _folded(add, terms, 0)
 
 
 def product(factors: Iterable[Value]) -> Expr:
-    return lift(functools.reduce(mul, factors, 1))
+    return _folded(mul, factors, 1)
 
 
 def widen(index: Expr) -> Expr:

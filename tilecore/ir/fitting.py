@@ -34,13 +34,9 @@ def _digits(line: Table) -> list[Digit] | None:
         for extent in (n for n in range(len(line), 1, -1) if len(line) % n == 0):
             runs = line.reshape(-1, extent)
             expected = runs[:, :1] + np.arange(extent) * stride
-            if (
-                np.all(runs[:, 1:] < 0)
-                if stride < 0
-                else np.all((runs < 0) | ((runs == expected) & (runs[:, :1] >= 0)))
-            ):
-                if stride <= 0 or not np.any((runs[0] < 0) & (np.arange(extent) * stride < line.max())):
-                    break
+            fits = runs[:, 1:] < 0 if stride < 0 else (runs < 0) | ((runs == expected) & (runs[:, :1] >= 0))
+            if np.all(fits) and (stride <= 0 or not np.any((runs[0] < 0) & (np.arange(extent) * stride < line.max()))):
+                break
         else:
             return None
         digits.append(Digit(extent, stride))

@@ -11,7 +11,7 @@ from tilecore.errors import Loc
 from tilecore.ir import build
 from tilecore.ir.expr import Buffer, Expr, Node, Var
 from tilecore.ir.layout import Layout, Swizzle
-from tilecore.ir.stmt import Body, Level, binding
+from tilecore.ir.stmt import BINDING, Body, Level
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -75,12 +75,12 @@ class Launch(Node):
 
     name: str
     grid: tuple[Expr, ...]
-    blocks: tuple[Var, ...] = binding()
-    threads: int = attrs.field()
-    thread: Var = binding()
-    body: Body = attrs.field()
+    blocks: tuple[Var, ...] = attrs.field(metadata=BINDING)
+    threads: int
+    thread: Var = attrs.field(metadata=BINDING)
+    body: Body
     when: Expr = build.TRUE
-    resident: Var | None = binding(default=None)
+    resident: Var | None = attrs.field(default=None, metadata=BINDING)
     cluster: tuple[int, ...] = ()  # blocks in a cluster, along each axis of the grid
     order: BlockOrder | None = None
     min_blocks: int | None = None  # a hint: leave room for this many blocks on a multiprocessor

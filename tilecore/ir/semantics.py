@@ -27,7 +27,8 @@ def numpy_dtype(dtype: str) -> np.dtype[Any]:
     if dtype.startswith(("bfloat", "float8", "float4", "int4", "uint4")):
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, dtype))
+        scalar: type[np.generic] = getattr(ml_dtypes, dtype)
+        return np.dtype(scalar)
     return np.dtype(str(dtype))
 
 

@@ -12,7 +12,7 @@ visible throughout its launch.
 from __future__ import annotations
 
 import enum
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import attrs
 
@@ -56,9 +56,8 @@ def writes(*regions: Region) -> tuple[Effect, ...]:
     return tuple(Effect(Mode.WRITE, region) for region in regions)
 
 
-def binding(**options: Any) -> Any:
-    """Declare a field that holds the variable, or variables, that its statement binds."""
-    return attrs.field(metadata={"binding": True}, **options)
+#: The metadata of a field that holds the variable, or variables, that its statement binds.
+BINDING = {"binding": True}
 
 
 @attrs.frozen
@@ -91,8 +90,8 @@ class Inert(Stmt):
 
 @attrs.frozen
 class Let(Inert):
-    var: Var = binding()
-    value: Expr = attrs.field()
+    var: Var = attrs.field(metadata=BINDING)
+    value: Expr
 
 
 @attrs.frozen
@@ -137,7 +136,7 @@ class Atomic(Stmt):
     buffer: Buffer
     indices: tuple[Expr, ...]
     value: Expr
-    result: Var | None = binding(default=None)
+    result: Var | None = attrs.field(default=None, metadata=BINDING)
     order: Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"] = "relaxed"
 
     def effects(self) -> tuple[Effect, ...]:
@@ -181,9 +180,9 @@ class LoopKind(enum.Enum):
 class For(Inert):
     """Count `var` from zero up to `extent`, which is evaluated once. `stages` permits prefetching."""
 
-    var: Var = binding()
-    extent: Expr = attrs.field()
-    body: Body = attrs.field()
+    var: Var = attrs.field(metadata=BINDING)
+    extent: Expr
+    body: Body
     kind: LoopKind = LoopKind.SERIAL
     stages: int = 0
 
@@ -235,10 +234,10 @@ class SyncWarp(Inert):
 class Shuffle(Inert):
     """Read `value` from another lane of the 32-lane warp, as CUDA's `__shfl_*_sync` do."""
 
-    result: Var = binding()
-    kind: Literal["index", "xor", "up", "down"] = attrs.field()
-    value: Expr = attrs.field()
-    lane: Expr = attrs.field()
+    result: Var = attrs.field(metadata=BINDING)
+    kind: Literal["index", "xor", "up", "down"]
+    value: Expr
+    lane: Expr
     width: int = 32
     mask: Expr | None = None  # None: the whole warp
 
@@ -247,9 +246,9 @@ class Shuffle(Inert):
 class Vote(Inert):
     """Poll the warp. "any" and "all" give a bool; "ballot" and "match" (lanes of equal value) a uint32."""
 
-    result: Var = binding()
-    kind: Literal["any", "all", "ballot", "match"] = attrs.field()
-    value: Expr = attrs.field()
+    result: Var = attrs.field(metadata=BINDING)
+    kind: Literal["any", "all", "ballot", "match"]
+    value: Expr
     mask: Expr | None = None
 
 
@@ -259,7 +258,7 @@ class CallExtern(Stmt):
 
     name: str
     args: tuple[Expr, ...]
-    result: Var | None = binding(default=None)
+    result: Var | None = attrs.field(default=None, metadata=BINDING)
 
     def effects(self) -> tuple[Effect, ...]:
         if any(arg.dtype == "handle" and not isinstance(arg, Address) for arg in self.args):

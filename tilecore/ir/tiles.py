@@ -13,7 +13,7 @@ import attrs
 from tilecore.ir import build
 from tilecore.ir.expr import Expr, Region, Var
 from tilecore.ir.layout import Layout
-from tilecore.ir.stmt import Body, Effect, Level, Mode, Stmt, binding, reads, writes
+from tilecore.ir.stmt import BINDING, Body, Effect, Level, Mode, Stmt, reads, writes
 
 
 @attrs.frozen
@@ -30,9 +30,9 @@ class Parallel(TileOp):
     locals; its other effects happen once. `width` hints how many neighbours should go to one thread.
     """
 
-    vars: tuple[Var, ...] = binding()
-    extents: tuple[Expr, ...] = attrs.field()
-    body: Body = attrs.field()
+    vars: tuple[Var, ...] = attrs.field(metadata=BINDING)
+    extents: tuple[Expr, ...]
+    body: Body
     layout: Layout | None = None
     width: int | None = None
 

@@ -20,9 +20,12 @@ Rule = Callable[[Stmt], Replacement]
 
 
 @functools.cache
-def _fields(cls: type, binding: bool = False) -> tuple[str, ...]:
+def _field_names(cls: type, binding: bool = False) -> tuple[str, ...]:
     fields = attrs.fields(cls)
     return tuple(f.name for f in fields if f.name != "loc" and f.metadata.get("binding", False) == binding)
+
+
+_fields: Callable[..., tuple[str, ...]] = _field_names  # mypy doubts that an attrs class can be hashed
 
 
 def _is_body(value: object) -> bool:
@@ -198,7 +201,7 @@ def substitute(node: T, replacements: Mapping[Any, Any]) -> T:
 
 def map_bodies(stmt: S, change: Callable[[Body], Iterable[Stmt]]) -> S:
     """Replace each of the statement's `bodies`."""
-    changed = {}
+    changed: dict[str, Any] = {}
     for name in _fields(type(stmt)):
         if _is_body(old := getattr(stmt, name)):
             new = tuple(change(old))

@@ -200,9 +200,8 @@ def annotate_layout(layout_map: Mapping[Array, Any]) -> None:
             layout = layouts.Layout(array.shape, layout)
         if buffer.scope is ir.Scope.GLOBAL:
             launch.finishers.append(remapping.permuted(buffer, layout))
-        elif buffer.scope is ir.Scope.FRAGMENT:
-            if (fitted := layouts.pinned(layout, buffer.shape)) is not None:
-                launch.update(layouts=launch.header.layouts | {buffer.root: layouts.reshaped(fitted, buffer)})
+        elif buffer.scope is ir.Scope.FRAGMENT and (fitted := layouts.pinned(layout, buffer.shape)) is not None:
+            launch.update(layouts=launch.header.layouts | {buffer.root: layouts.reshaped(fitted, buffer)})
 
 
 def annotate_safe_value(safe_values: Mapping[Array, Any]) -> None:

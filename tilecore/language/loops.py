@@ -34,7 +34,7 @@ class Loop:
 
     def __iter__(self) -> Any:
         raise TileError(
-            "only a `for` statement of a kernel can iterate over this; if it stands in a helper, mark that with @T.macro"
+            "only a kernel's `for` statement can iterate over this; if it stands in a helper, mark that with @T.macro"
         )
 
 

@@ -34,7 +34,7 @@ abs2, add2, sub2, mul2, fma2, max2, min2 = map(_named, ("abs", "add", "sub", "mu
 class Pair(tuple[Value, ...]):
     """The low lane and the high one."""
 
-    __add__, __sub__, __mul__, __neg__ = add2, sub2, mul2, _by_lanes(operator.neg)  # type: ignore[assignment]
+    __add__, __sub__, __mul__, __neg__ = add2, sub2, mul2, _by_lanes(operator.neg)
 
     def packed(self) -> Value:
         bits = self[0].dtype.bits

@@ -5,6 +5,7 @@ from __future__ import annotations
 import attrs
 
 from tilecore.ir import (
+    BINDING,
     Address,
     Body,
     Buffer,
@@ -15,7 +16,6 @@ from tilecore.ir import (
     Region,
     Stmt,
     Var,
-    binding,
     build,
     reads,
     writes,
@@ -28,9 +28,9 @@ class Lanes(Inert):
 
     levels = Level.MACHINE
 
-    lane: Var = binding()
-    count: int = attrs.field()
-    body: Body = attrs.field()
+    lane: Var = attrs.field(metadata=BINDING)
+    count: int
+    body: Body
 
 
 @attrs.frozen

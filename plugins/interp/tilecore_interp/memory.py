@@ -75,7 +75,7 @@ class Window:
     def units(self, positions: Array) -> Array:
         if self.units_each == 1:
             return positions
-        return np.add.outer(positions * self.units_each, np.arange(self.units_each)).ravel()
+        return np.ravel(np.add.outer(positions * self.units_each, np.arange(self.units_each)))
 
     def for_each_unit(self, array: Array) -> Array:
         return array if self.units_each == 1 else np.repeat(array, self.units_each)

@@ -36,7 +36,7 @@ class Batch(ir.For):
 
 class _Use(NamedTuple):
     buffer: Buffer
-    index: Expr
+    position: Expr
     elements: int
     writes: bool
 
@@ -126,7 +126,7 @@ def _listed(index: Expr, extents: Mapping[Var, int], *first: Var) -> Array | Non
 
 
 def _is_inside(use: _Use, extents: Mapping[Var, int]) -> bool:
-    values = _listed(use.index, extents) if use.buffer.dtype.bits >= 8 else None
+    values = _listed(use.position, extents) if use.buffer.dtype.bits >= 8 else None
     return values is not None and bool(values.min() >= 0 and values.max() + use.elements <= use.buffer.dims[0])
 
 

@@ -175,7 +175,7 @@ class Memory:
         self.write(chunks, bits, values, strand.actor(), site)
 
 
-_ITEMS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.dtype("V16")}
+_ITEMS = {nbytes: np.dtype(f"u{nbytes}" if nbytes < 16 else "V16") for nbytes in (1, 2, 4, 8, 16)}
 
 
 def _items(data: Array, nbytes: int) -> Array:
