@@ -87,7 +87,7 @@ def main(target):
         ours, libraries = race(workload, target)
         theirs = "  ".join(f"{name} {ms:.2f} ms" for name, ms in libraries.items())
         print(f"{workload.__name__:12}{theirs}  tilecore {ours:.2f} ms  {min(libraries.values()) / ours:.2f}x")
-    one, two = matmul_ms(target, "1"), matmul_ms(target, "2")
+    one, two = np.min([[matmul_ms(target, threads) for threads in "12"] for _ in range(2)], axis=0)
     print(f"{'threads':12}matmul on one {one:.2f} ms  on two {two:.2f} ms  {one / two:.2f}x")
     print("{:12}tilecore {:.2f} us  numpy.add {:.2f} us".format("call", *call_us(target)))
 
