@@ -1,12 +1,9 @@
 """Take one barrier, wait or fence at a time out of lowered kernels. The simulator must report its absence."""
 
-import runpy
-import types
-from pathlib import Path
-
 import attrs
 import numpy as np
 import pytest
+from machines import programs
 
 import tilecore
 import tilecore.language as T
@@ -15,8 +12,6 @@ from tilecore.errors import CheckError
 from tilecore.ir.printer import show
 from tilecore_cuda import isa
 
-programs = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "programs.py")))
-
 ORDERING = (
     ir.Sync, ir.SyncWarp, ir.Commit, ir.Wait, isa.Fence, isa.BarrierWait, isa.BarrierArrive, isa.NamedArrive,
     isa.ClusterBarrier, isa.WaitUntilStored,
@@ -24,7 +19,8 @@ ORDERING = (
 
 
 def matmul():
-    return programs.matmul(T, 256, 192, 224, "float16", "float16", False, (64, 192, 32), 3, 128), (256, 224), (224, 192)
+    """Seven tiles, so that one block of the persistent grid has three turns."""
+    return programs.matmul(T, 448, 192, 160, "float16", "float16", False, (64, 192, 32), 3, 128), (448, 160), (160, 192)
 
 
 def attention():
@@ -33,7 +29,7 @@ def attention():
 
 def needed(body, repeats=False, produces=False):
     """For each ordering statement, whether these kernels would be wrong without it."""
-    fenced = False
+    fenced, awaited = False, set()
     for before, stmt, following in zip((None, *body), body, (*body[1:], None), strict=False):
         match stmt:
             case isa.Fence("barrier_init"):  # the barrier that follows serves a block that is not in a cluster
@@ -51,6 +47,9 @@ def needed(body, repeats=False, produces=False):
                 yield repeats or produces
             case isa.BarrierWait() if produces:  # a slot that is filled only once is empty already
                 yield repeats
+            case isa.BarrierWait():  # waiting again only keeps ptxas from moving code
+                yield stmt not in awaited
+                awaited.add(stmt)
             case ir.Commit("load"):  # a later group may take in the loads
                 yield repeats
             case _ if isinstance(stmt, ORDERING):
