@@ -76,6 +76,12 @@ def test_inputs_fit_every_kind_of_parameter(library, supply):
         assert values.min() < 0 < values.max() and (values % 1 == 0).all() == (supply.name == "Integer")
 
 
+@pytest.mark.parametrize(("supply", "mean"), [(TensorSupplyType.Randn, 0), (TensorSupplyType.Normal, -1)])
+def test_the_two_normal_supplies_differ_in_their_mean(library, supply, mean):
+    values = np.asarray(profiler(doubling(n=1 << 14), [1], supply).run_once()) / 2
+    assert abs(values.mean() - mean) < 0.1 and abs(values.std() - 1) < 0.1
+
+
 def test_a_dynamic_size_must_be_given():
     dynamic = profiler(doubling(n=T.dynamic("rows")), [1])
     with pytest.raises(tilecore.TileError, match=r"dynamic_symbolic_constraints=\{'rows'"):

@@ -23,7 +23,10 @@ _DLPACK_CUDA = 2
 
 
 class TensorSupplyType(enum.Enum):
-    """`Auto` is uniform in [-1, 1) for floats. Any random supply gives integers from -2 to 2 (unsigned: from 0)."""
+    """`Auto` is uniform in [-1, 1) for floats. Any random supply gives integers from -2 to 2 (unsigned: from 0).
+
+    `Randn` has mean 0. `Normal` has mean -1, as in TileLang, where programs use it to keep exponentials small.
+    """
 
     Integer = 1
     Uniform = 2
@@ -65,6 +68,8 @@ def _array(shape: tuple[int, ...], dtype: DType, supply: TensorSupplyType, targe
         values = values * count // 1 + low
     elif not is_normal:
         values = values * 2 - 1
+    elif supply is TensorSupplyType.Normal:
+        values = values - 1
     return values.to(getattr(torch, dtype)) if torch else np.asarray(values).astype(numpy_dtype(dtype))
 
 
