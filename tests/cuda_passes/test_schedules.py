@@ -38,7 +38,7 @@ MATMUL_CHOICES = {
     "tilecore.cuda.disable_late_stores": ("defer-stores", "under the next tile's products"),
     "tilecore.cuda.disable_persistent": ("persist-blocks", "the grid is persistent"),
     "tilecore.cuda.disable_block_order": ("pair-blocks", "in panels of"),
-    "tilecore.cuda.disable_multicast": ("pair-blocks", "is multicast to two blocks"),
+    "tilecore.cuda.disable_multicast": ("pair-blocks", "is multicast to 4 blocks"),
     "tilecore.cuda.disable_overlap": ("overlap-products", "start before those of the trip before have ended"),
 }
 ATTENTION_CHOICES = {
@@ -62,6 +62,10 @@ def test_a_plain_matmul_gets_every_choice_that_suits_it(hopper):
 @pytest.mark.parametrize("key", MATMUL_CHOICES)
 def test_a_matmuls_choices_can_be_switched_off(hopper, key):
     assert key not in choices(matmul(hopper, pass_configs={key: True}), MATMUL_CHOICES)
+
+
+def test_blocks_go_in_twos_where_fours_do_not_divide_them(hopper):
+    assert "is multicast to 2 blocks" in notes(matmul(hopper, M=384), "pair-blocks")
 
 
 def test_aligned_rows_are_not_multicast_and_ragged_tiles_are_cut(hopper):

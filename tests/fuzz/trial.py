@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import linecache
+import math
 import re
 import traceback
 import zlib
@@ -135,8 +136,9 @@ def choices(kernel):
 
 
 def _few_resident_blocks():
-    """So few that the loops of a persistent grid go round, however small it is. Clusters have at most two blocks."""
-    return mock.patch("tilecore_cuda.runtime.function.Function._count_resident", return_value=2)
+    """So few that the loops of a persistent grid go round, however small it is. They make whole clusters."""
+    name = "tilecore_cuda.runtime.function.Function._count_resident"
+    return mock.patch(name, lambda function, device: max(math.prod(function._cluster), 2))
 
 
 def run(source, setup):

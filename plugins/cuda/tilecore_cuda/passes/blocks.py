@@ -49,8 +49,8 @@ from tilecore_passes import prefetch
 from tilecore_passes.prefetch import Replay
 from tilecore_passes.shared_memory import LINE_BYTES, bytes_needed
 
-#: About as many blocks as run at once. Only the shape of a panel depends on it.
-_WAVE = 128
+#: The multiprocessors of an H100 SXM, and those that clusters of four can fill. Only speed depends on them.
+_WAVE, _WAVE_IN_FOURS = 132, 120
 #: Blocks of unequal length are sorted this many rows of the grid at a time, so that their loads stay in the cache.
 _SORTED_ROWS = 16
 _LONGEST_OUTER_AXIS = 65535
@@ -151,25 +151,25 @@ def _bound(values: Mapping[Var, Expr], extents: tuple[Expr, ...]) -> tuple[Stmt,
     return (*lets, Assume(build.all_of(ranges)))
 
 
-def _numbered(launch: Launch, order: _Order | None, paired: int | None = None) -> Launch:
+def _numbered(launch: Launch, order: _Order | None, paired: int | None = None, size: int = 2) -> Launch:
     """The launch with one axis. Neighbours along the axis `paired` get consecutive numbers."""
     number = Var("block", INT32)
     extents = [build.cast(extent, INT32) for extent in launch.grid]
     if paired is None:
         indices = _indices(number, extents, order)
     else:
-        extents[paired] = build.floordiv(extents[paired], 2)
+        extents[paired] = build.floordiv(extents[paired], size)
         order = order and attrs.evolve(
-            order, height=max(order.height // 2, 1) if paired in order.down else order.height
+            order, height=max(order.height // size, 1) if paired in order.down else order.height
         )
-        indices = _indices(build.floordiv(number, 2), extents, order)
-        indices[paired] = build.add(build.mul(indices[paired], 2), build.floormod(number, 2))
+        indices = _indices(build.floordiv(number, size), extents, order)
+        indices[paired] = build.add(build.mul(indices[paired], size), build.floormod(number, size))
     count = build.product(build.cast(build.maximum(extent, 0), INT64) for extent in launch.grid)
     values = {block: indices[axis] for axis, block in enumerate(launch.blocks)}
     body = (*_bound(values, launch.grid), *launch.body)
     count = build.const(static(count) or 0) if static(count) is not None else count
     return attrs.evolve(
-        launch, grid=(count,), blocks=(number,), body=body, order=None, cluster=() if paired is None else (2,)
+        launch, grid=(count,), blocks=(number,), body=body, order=None, cluster=() if paired is None else (size,)
     )
 
 
@@ -191,7 +191,7 @@ def _are_of_equal_length(launch: Launch, plan: Plan, but_for: int | None = None)
 
 @attrs.frozen
 class PairBlocks:
-    """Let two blocks share a load by multicast, where its rows straddle cache lines and so cost the L2 cache more."""
+    """Let neighbouring blocks share a load by multicast, where its rows straddle cache lines and so cost L2 more."""
 
     name = "pair-blocks"
     phase = Phase.SCHEDULE
@@ -219,8 +219,9 @@ class PairBlocks:
             if not shared:
                 return launch
             axis = max(shared, key=lambda axis: sum(copy.dst.buffer.nbytes for copy in shared[axis]))
+            size = _cluster_size(launch, axis)
             notes.extend(
-                Note(self.name, f"`{c.dst.buffer.name}` is multicast to two blocks", c.loc) for c in shared[axis]
+                Note(self.name, f"`{c.dst.buffer.name}` is multicast to {size} blocks", c.loc) for c in shared[axis]
             )
 
             def mark(stmt: Stmt) -> Stmt | None:
@@ -228,9 +229,17 @@ class PairBlocks:
 
             order = None if ctx[NO_REORDERING] else _panels(launch)
             notes.extend([Note(self.name, f"blocks start in panels of {order.height}", launch.loc)] if order else [])
-            return _numbered(attrs.evolve(launch, body=visit.rewrite(launch.body, mark)), order, axis)
+            return _numbered(attrs.evolve(launch, body=visit.rewrite(launch.body, mark)), order, axis, size)
 
         return kernel if ctx[NO_MULTICAST] else visit.map_launches(kernel, paired).noting(notes)
+
+
+def _cluster_size(launch: Launch, axis: int) -> int:
+    """Four, unless the multiprocessors that such clusters leave idle would cost the grid another wave."""
+    count, extent = static(build.product(launch.grid)), static(launch.grid[axis])
+    if count is None or extent is None or extent % 4:
+        return 2
+    return 4 if math.ceil(count / _WAVE_IN_FOURS) == math.ceil(count / _WAVE) else 2
 
 
 def _straddles(copy: Copy) -> bool:
@@ -279,7 +288,7 @@ class PersistBlocks:
     name = "persist-blocks"
     phase = Phase.SCHEDULE
 
-    least_folded: int = 12 * _WAVE
+    least_folded: int = 1536
 
     def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
         notes: list[Note] = []

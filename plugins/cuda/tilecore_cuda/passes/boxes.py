@@ -46,7 +46,7 @@ _LONGEST_SIDE, _MOST_AXES, _MOST_BOXES = 256, 5, 32
 class BulkLoad(TileOp):
     """Start a copy into shared memory. It holds back the present phase of `barrier` until it has landed.
 
-    If `paired`, both blocks of the cluster make this same copy; each then fetches half of it for the two. Unless
+    If `paired`, every block of the cluster makes this same copy; each then fetches its share for all. Unless
     `announces`, the barrier has been told of the bytes already.
     """
 
@@ -84,13 +84,14 @@ class Boxes:
             coordinates = tuple(map(as_index, build.element(self.tensor, position)))
             yield coordinates[::-1], Address(self.shared.buffer, build.element(self.shared, position))
 
-    def halved(self) -> Boxes | None:
-        """The same copy in an even number of boxes."""
-        if math.prod(self.tensor.dims) // math.prod(self.shape) % 2 == 0:
+    def divided(self, parts: int) -> Boxes | None:
+        """The same copy in a multiple of `parts` boxes."""
+        cuts = parts // math.gcd(parts, math.prod(self.tensor.dims) // math.prod(self.shape))
+        if cuts == 1:
             return self
-        if len(self.shape) < 2 or self.shape[-2] % 16:
+        if len(self.shape) < 2 or self.shape[-2] % (8 * cuts):
             return None
-        return attrs.evolve(self, shape=(*self.shape[:-2], self.shape[-2] // 2, self.shape[-1]))
+        return attrs.evolve(self, shape=(*self.shape[:-2], self.shape[-2] // cuts, self.shape[-1]))
 
 
 def _byte_strides(tensor: Buffer) -> tuple[Expr, ...]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import attrs
 
 from tilecore.context import PassContext, Phase
@@ -68,9 +70,10 @@ def _with_aligned_tensors(kernel: Kernel, roots: list[Buffer]) -> Kernel:
 
 def _loads(load: BulkLoad, boxes: Boxes, launch: Launch, maps: dict[object, isa.TensorMap]) -> Body:
     announce = (isa.BarrierExpect(load.barrier, build.const(boxes.nbytes)),) * load.announces
-    halves = boxes.halved() if load.paired else None
-    if halves is None:
+    size = math.prod(launch.cluster)
+    parts = boxes.divided(size) if load.paired else None
+    if parts is None:
         return (*announce, *(isa.TmaLoad(boxes.tensor_map(maps), *box, load.barrier) for box in boxes))
-    issues = tuple(isa.TmaLoad(halves.tensor_map(maps), *box, load.barrier, multicast=0b11) for box in halves)
-    is_first = build.eq(build.floormod(launch.blocks[0], 2), 0)
-    return (*announce, If(is_first, issues[: len(issues) // 2], issues[len(issues) // 2 :]))
+    issues = tuple(isa.TmaLoad(parts.tensor_map(maps), *box, load.barrier, multicast=2**size - 1) for box in parts)
+    rank = build.floormod(launch.blocks[0], size)
+    return (*announce, *(If(build.eq(rank, each), issues[each::size]) for each in range(size)))

@@ -51,7 +51,7 @@ SLOT_BYTES = 16
 
 @attrs.frozen
 class PairedCopy(Copy):
-    """A copy that both blocks of a cluster make, from the same place and at the same point of the program."""
+    """A copy that all blocks of a cluster make, from the same place and at the same point of the program."""
 
 
 def is_bulk(load: Stmt) -> bool:
@@ -110,7 +110,11 @@ class _Rings:
                 if isinstance(stmt, Produce):
                     counts[0] = 1 + 2 * site.team.size * (channel in self.by_threads)
                 else:
-                    counts[1] = site.team.size // self.releasers[channel] * (2 if channel in self.paired else 1)
+                    counts[1] = site.team.size // self.releasers[channel] * self.sharers(channel)
+
+    def sharers(self, channel: Channel) -> int:
+        """The blocks that must be done with a slot before it is filled again."""
+        return math.prod(self.launch.cluster) if channel in self.paired else 1
 
     def lowered(self) -> Launch:
         launch, start = self.launch, -(-self.launch.shared_bytes // SLOT_BYTES) * SLOT_BYTES
@@ -118,7 +122,7 @@ class _Rings:
         for buffer in self.barriers.values():
             placement[buffer], start = start, start + buffer.nbytes
         inits = (*map(self.initialised, self.barriers), isa.Fence("barrier_init"))
-        # No block may leave while its partner can still arrive at its barriers.
+        # No block may leave while a partner can still arrive at its barriers.
         meeting: Body = (isa.ClusterBarrier("arrive"), isa.ClusterBarrier("wait")) if self.paired else ()
         opening = (*map(Alloc, self.barriers.values()), If(build.eq(launch.thread, 0), inits), *(meeting or (Sync(),)))
         body = (*opening, *rewrite_at(launch.body, self.site, self.rule), *meeting)
@@ -142,8 +146,8 @@ class _Rings:
             return (isa.BarrierWait(empty, build.xor(parity, 1)), *self.filling(stmt, full, site.team))
         if isinstance(stmt, Receive):
             return (isa.BarrierWait(full, parity),)
-        rank, is_paired = build.floormod(self.launch.thread, size), channel in self.paired
-        arrive = If(build.lt(rank, 1 + is_paired), (isa.BarrierArrive(empty, peer=rank if is_paired else None),))
+        rank, sharers = build.floormod(self.launch.thread, size), self.sharers(channel)
+        arrive = If(build.lt(rank, sharers), (isa.BarrierArrive(empty, peer=rank if sharers > 1 else None),))
         return (SyncWarp(), arrive) if size == WARP else (arrive,)
 
     def filling(self, stmt: Produce, full: Address, team: Team) -> Iterator[Stmt]:
