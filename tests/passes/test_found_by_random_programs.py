@@ -55,3 +55,29 @@ def test_warpgroups_whose_shares_are_not_whole_swizzles(target):
             T.copy(c, C)
 
     agrees(main, target)
+
+
+def test_a_matrix_move_touches_only_what_its_lanes_hold(target):
+    @T.prim_func
+    def main(X: T.Tensor((16, 16), "float16"), Y: T.Tensor((16, 16), "float16"), rows: T.int32):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((16, 16), "float16")
+            T.fill(tile, 1)
+            T.copy(X[0:rows, :], tile[0:rows, :])
+            T.copy(tile, Y)
+
+    agrees(main, target, 5)
+
+
+def test_a_loop_that_runs_twice_alike_is_not_taken_to_spin(target):
+    @T.prim_func
+    def main(Y: T.Tensor((32,), "int32")):
+        with T.Kernel(1, threads=32):
+            for _ in T.serial(3):
+                left = T.alloc_var("int32", init=1)
+                while left > 0:
+                    left -= 1
+                T.sync_threads()
+            Y[T.get_thread_binding()] = 7
+
+    agrees(main, target)

@@ -112,6 +112,8 @@ class _Flattener:
                 self._loop(build.lt(var, limit), body, self._counting(var))
                 del self.code.scope[depth:]
             case ir.While(condition, body):
+                entry = _Label(len(self.steps) + 1)
+                self._jump(entry, lambda strand: strand.block.spins.get(id(stmt), {}).clear())
                 self._loop(condition, body, _spinning(stmt, self.code.loc))
             case ir.Jump("return"):
                 self.add(_end)
@@ -186,10 +188,10 @@ def _spinning(loop: ir.While, loc: Loc | None) -> Callable[[Strand], None]:
 
     def at_end(strand: Strand) -> None:
         block, timeline = strand.block, strand.block.grid.timeline
-        changes, key = timeline.changes, (id(loop), strand.threads.tobytes())
+        changes, key, seen = timeline.changes, strand.threads.tobytes(), block.spins.setdefault(id(loop), {})
         state = changes, [block.memory[root].data[strand.lanes].tobytes() for root in roots]
-        if block.spins.get(key) == state:
+        if seen.get(key) == state:
             strand.waiting = Waiting(lambda: timeline.changes != changes, lambda: "a loop that never ends", loc, True)
-        block.spins[key] = state
+        seen[key] = state
 
     return at_end

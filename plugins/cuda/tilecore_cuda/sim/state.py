@@ -116,7 +116,8 @@ class Block:
         #: By warpgroup, the registers that `setmaxnreg` has left to each thread.
         self.register_limits: dict[int, int] = {}
         #: By `While` loop and threads, how things stood at the end of the last iteration.
-        self.spins: dict[Any, Any] = {}
+        #: For each `while` loop, the state in which some threads ended a trip since it was last entered.
+        self.spins: dict[int, dict[bytes, Any]] = {}
 
     @property
     def name(self) -> str:

@@ -115,24 +115,22 @@ def _matrix_move(code: Expressions, stmt: isa.MatrixMove) -> Action:
     """Lanes `8j` to `8j + 7` give the rows of matrix `j`. Lane `4r + c` holds items `2c` and `2c + 1` of row `r`."""
     registers, (storage, index, site), count = code.place(stmt.registers), code.place(stmt.row), stmt.count
     held, in_row = 32 * count // stmt.registers.buffer.dtype.bits, 128 // stmt.row.buffer.dtype.bits
-    # Memory is (warp, matrix, row, column, byte), and the registers are (warp, lane, matrix, item, byte).
-    as_rows = (-1, count, 4, 2, 8, 2) if stmt.transposed else (-1, count, 8, 4, 2, 2)
-    to_lanes = (0, 4, 2, 1, 3, 5) if stmt.transposed else (0, 2, 3, 1, 4, 5)
+    # A lane's register is one chunk of a row, or two if transposed. The access counts as that lane's own.
+    bits, lane = 16 if stmt.transposed else 32, np.arange(32)[:, None, None]
+    row, chunk = (lane % 4 * 2 + np.arange(2), lane // 4) if stmt.transposed else (lane // 4, lane % 4)
+    row = row + 8 * np.arange(count)[:, None]
 
     def move(strand: Strand) -> None:
         require_whole(strand, 32, "stmatrix" if stmt.store else "ldmatrix", site.loc)
         memory, giving = storage(strand), strand.threads & 31 < 8 * count
-        threads = strand.threads[giving]
-        rows, actor = (
-            memory.locate(strand.each(index(strand))[giving], in_row, threads, site),
-            strand.block.order.actor(threads),
-        )
+        rows = memory.locate(strand.each(index(strand))[giving], in_row, strand.threads[giving], site)
+        chunks = (rows.reshape(-1, 8 * count)[:, row] * (128 // bits) + chunk).ravel()
+        actor = strand.block.order.actor(strand.threads.repeat(count * 32 // bits))
         if stmt.store:
             values = registers.load(strand, held)
-            values = values.arranged(lambda x: x.reshape(-1, 8, 4, count, 2, 2).transpose(np.argsort(to_lanes)))
-            memory.write(rows, 128, values.arranged(lambda x: x.reshape(-1, 16)), actor, site)
+            memory.write(chunks, bits, values.arranged(lambda x: x.reshape(-1, bits // 8)), actor, site)
         else:
-            values = memory.read(rows, 128, actor, site).arranged(lambda x: x.reshape(as_rows).transpose(to_lanes))
+            values = memory.read(chunks, bits, actor, site)
             registers.store(strand, held, values.arranged(lambda x: x.reshape(-1, 4 * count)))
 
     return move
