@@ -205,6 +205,30 @@ def test_a_variable_is_stored_to_by_its_name_and_copied_by_another():
     assert outcome(body) == [1, 1, 2, 4, 14, 50, 51, 0]
 
 
+def test_a_number_may_take_the_name_of_a_buffer_that_its_loop_reads():
+    def body(X, Y):
+        for i in range(8):
+            Y[i] = X[i]
+            if i % 2:
+                X = Y[i] * 10
+                Y[i] = X
+
+    def element(X, Y):
+        for i in range(2):
+            T.copy(X, Y)
+            X = Y[i]  # here
+
+    def afterwards(X, Y):
+        for i in range(8):
+            X = X[i] + 1
+        Y[0] = X  # here
+
+    assert outcome(body) == [0, 10, 2, 30, 4, 50, 6, 70]
+    for mistake in (element, afterwards):
+        with refused("cannot carry a value"):
+            around(mistake)
+
+
 def test_macros_take_scalars_by_value_and_references_by_name():
     @T.macro
     def change(value, place: T.Ref):

@@ -52,6 +52,11 @@ def _varies(value: Any) -> bool:
     return isinstance(value, Slice)
 
 
+def _shadows(earlier: Any, value: Any) -> bool:
+    """A computed number cannot stand where a buffer was read, so the next trip of a loop can only mean the buffer."""
+    return isinstance(earlier, Array) and type(value) is Value
+
+
 def _refusal(name: str, rebound: Loc, where: str) -> TileError:
     return TileError(
         f"`{name}` is assigned at line {rebound.line}, {where}. A plain name cannot carry a value across run-time "
@@ -126,7 +131,8 @@ class Names:
         value = self._settled(name, value)
         block = next(block for block in self.builder.block.outwards() if block.kind is not Kind.LAUNCH)
         for binding in self._candidates(name):
-            if binding.read_in and binding.read_in.is_open and not _same(binding.value, value):
+            carried = binding.read_in and binding.read_in.is_open and not _shadows(binding.value, value)
+            if carried and not _same(binding.value, value):
                 raise _refusal(name, self.builder.loc, "in a run-time loop that has read its earlier value")
         earlier = self._bindings.get(name)
         while earlier is not None and block in earlier.block.outwards():
