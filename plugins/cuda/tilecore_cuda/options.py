@@ -12,6 +12,7 @@ NO_REORDERING = Option("tilecore.cuda.disable_block_order", False, "Start blocks
 NO_MULTICAST = Option("tilecore.cuda.disable_multicast", False, "Never pair blocks to share their loads.")
 NO_OVERLAP = Option("tilecore.cuda.disable_overlap", False, "Wait for each product where it is written.")
 NO_TURNS = Option("tilecore.cuda.disable_ping_pong", False, "Let warpgroups start products without taking turns.")
+NO_WIDENING = Option("tilecore.cuda.disable_widening", False, "Keep a block's threads even if its fragments spill.")
 WATCHDOG = Option("tilecore.cuda.watchdog", False, "Make a wait at an mbarrier trap after some seconds, not hang.")
 
 ALL = (
@@ -25,5 +26,6 @@ ALL = (
     NO_MULTICAST,
     NO_OVERLAP,
     NO_TURNS,
+    NO_WIDENING,
     WATCHDOG,
 )

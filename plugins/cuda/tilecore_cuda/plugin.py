@@ -17,10 +17,17 @@ _DEVICE, _SIMULATOR = _KINDS = ("cuda", "cuda-sim")
 _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 
 _PASSES = (
-    *("lower-var-init", "simplify", "find-roles", "privatize-fragments", "expand-operations", "split-by-alignment"),
-    *("infer-layouts", "choose-swizzles", "settle-async", "split-masks", "fold-clears", "stage-outputs"),
-    *("trim-tails", "pair-blocks", "persist-blocks", "order-blocks", "specialize-warps", "pipeline-loads"),
-    *("defer-reductions", "lower-reductions", "overlap-products", "defer-stores", "balance-registers"),
+    *("lower-var-init", "simplify", "widen-blocks", "find-roles", "privatize-fragments", "expand-operations"),
+    *("split-by-alignment", "infer-layouts", "choose-swizzles", "settle-async", "split-masks", "fold-clears"),
+    *("stage-outputs", "trim-tails", "pair-blocks", "persist-blocks", "order-blocks", "specialize-warps"),
+    *(
+        "pipeline-loads",
+        "defer-reductions",
+        "lower-reductions",
+        "overlap-products",
+        "defer-stores",
+        "balance-registers",
+    ),
     *("merge-shared-memory", "place-fences", "place-barriers"),
     *("lower-channels", "lower-bulk-copies", "lower-products", "use-matrix-moves", "lower-parallel", "vectorize"),
     *("lower-async", "guard-bounds", "flatten-buffers", "pack-pairs", "lower-division"),

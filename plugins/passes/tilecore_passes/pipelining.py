@@ -9,6 +9,7 @@ A load past the last trip is skipped, but its group is still closed, so the coun
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import TypeGuard
 
 import attrs
 
@@ -172,11 +173,11 @@ def _with_late_waits(body: Body) -> Body:
             result.extend((Commit("load", loc=loc), Wait("load", 0, tuple(read), tuple(written), loc=loc)))
             started.clear()
 
-    for stmt in body:
+    for stmt in _copies_first(body):
         straight = isinstance(stmt, Parallel) or not (visit.bodies(stmt) or stmt.synchronizes or isinstance(stmt, Jump))
         if started and (not straight or isinstance(stmt, Commit | Wait) or Uses.of(started).conflicts(Uses.of(stmt))):
             finish()
-        if isinstance(stmt, Copy) and _can_be_asynchronous(stmt):
+        if _is_plain_copy(stmt):
             started.append(stmt)
             result.append(Async("load", (stmt,), loc=stmt.loc))
         elif isinstance(stmt, Async | Parallel) or (isinstance(stmt, Threads) and stmt.producer):
@@ -187,6 +188,22 @@ def _with_late_waits(body: Body) -> Body:
     return tuple(result)
 
 
-def _can_be_asynchronous(copy: Copy) -> bool:
+def _copies_first(body: Body) -> Body:
+    """In a run of loads, start the asynchronous ones before those that the threads have to wait for."""
+    result: list[Stmt] = []
+    for stmt in body:
+        at = len(result)
+        while at and _is_plain_copy(stmt) and not _is_plain_copy(earlier := result[at - 1]):
+            if not prefetch.loaded_buffer(earlier) or Uses.of(earlier).conflicts(Uses.of(stmt)):
+                break
+            at -= 1
+        result.insert(at, stmt)
+    return tuple(result)
+
+
+def _is_plain_copy(copy: Stmt) -> TypeGuard[Copy]:
+    """Whether a statement can be asynchronous."""
+    if not isinstance(copy, Copy):
+        return False
     src, dst = copy.src.buffer, copy.dst.buffer
     return (src.scope, dst.scope) == (Scope.GLOBAL, Scope.SHARED) and src.dtype == dst.dtype and not copy.combine

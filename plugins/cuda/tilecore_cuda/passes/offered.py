@@ -20,6 +20,7 @@ from tilecore_cuda.passes import (
     swizzles,
     tails,
     vectors,
+    widening,
 )
 from tilecore_passes.pipelining import PipelineLoads
 from tilecore_passes.shared_memory import MergeSharedMemory
@@ -27,6 +28,7 @@ from tilecore_passes.shared_memory import MergeSharedMemory
 
 def passes_for(chip: Chip) -> tuple[Pass, ...]:
     return (
+        widening.WidenBlocks(),
         swizzles.ChooseSwizzles(),
         queues.SettleAsync(),
         staging.StageOutputs(),

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 import attrs
 
 from tilecore.context import PassContext, Phase
-from tilecore.ir import Buffer, Gemm, Kernel, Launch, Note, Produce, Threads, visit
+from tilecore.ir import Buffer, Gemm, Kernel, Launch, Note, Produce, Scope, Threads, visit
 from tilecore_cuda import isa
 from tilecore_cuda.chip import REGISTERS, WARPGROUP, chip
 from tilecore_cuda.passes.channels import SLOT_BYTES
@@ -19,12 +21,15 @@ _MOST, _PRODUCER_SHARES = 240, (72, 56, 40, 24)
 
 
 def _words(launch: Launch, fragment: Buffer) -> int:
-    return -(-launch.layouts[fragment].register_count * fragment.dtype.bits // 32)
+    """Until a fragment has a layout, it is taken to be spread evenly."""
+    layout = launch.layouts.get(fragment)
+    count = layout.register_count if layout else math.prod(fragment.dims) // launch.threads
+    return -(-count * fragment.dtype.bits // 32)
 
 
 def registers_needed(launch: Launch) -> int:
     """An estimate, from the fragments that hold values at the same time."""
-    lives = lifetimes(launch, lambda root: root in launch.layouts)
+    lives = lifetimes(launch, lambda root: root.scope is Scope.FRAGMENT)
     words = {root: _words(launch, root) for root in lives}
     live = (
         sum(words[root] for root, other in lives.items() if other.first <= own.first <= other.last)

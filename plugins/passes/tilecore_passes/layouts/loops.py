@@ -106,6 +106,13 @@ class Loop:
         """The loop's variables that an access's element depends on."""
         return [var for var in self.parallel.vars if any(var in index.free for index in access.indices or ())]
 
+    def reach(self, access: Access) -> int:
+        """About how many elements an access touches. An index that the loop has loaded may be any."""
+        named = {var for stmt in visit.walk(self.parallel.body) for var in visit.bound(stmt)}
+        if any(index.free & named for index in access.indices or ()):
+            return self.size
+        return math.prod(self.shape[self.parallel.vars.index(var)] for var in self.depends(access))
+
     def axes_of(self, access: Access) -> list[int | None] | None:
         """For each axis of the buffer, the loop's axis that indexes it, if each index is a bare variable or zero."""
         if access.indices is None:

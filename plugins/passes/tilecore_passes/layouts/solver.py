@@ -88,14 +88,14 @@ class Solution:
         if loop.fragments or loop.visible:
             alike = (other for other in self._all if (other.shape, other.team) == (loop.shape, loop.team))
             peers = [other for other in alike if other.fragments or other.visible]
-        moves = [
-            (access, axis) for peer in peers for access in peer.memory if (axis := peer.inner_axis(access)) is not None
-        ]
+        moves = [(p, access, axis) for p in peers for access in p.memory if (axis := p.inner_axis(access)) is not None]
         weights = {axis: 0 for axis in reversed(range(len(loop.shape))) if loop.shape[axis] > 1}
-        for access, axis in moves:
-            weights[axis] += access.buffer.dtype.bits * (4 if access.buffer.scope is Scope.GLOBAL else 1)
+        for peer, access, axis in moves:
+            weights[axis] += (
+                peer.reach(access) * access.buffer.dtype.bits * (4 if access.buffer.scope is Scope.GLOBAL else 1)
+            )
         inner = max(weights, key=weights.__getitem__, default=0)
-        bits = [access.buffer.dtype.bits for access, axis in moves if axis == inner] or [32]
+        bits = [access.buffer.dtype.bits for _, access, axis in moves if axis == inner] or [32]
         width = min(_VECTOR_BITS // min(bits), 2 * _VECTOR_BITS // max(bits), 16)
         hint = next((peer.parallel.width for peer in peers if peer.parallel.width), None)
         fresh = shapes.coalesced(loop.shape, loop.team, inner, hint & -hint if hint else width)
