@@ -152,3 +152,32 @@ def test_a_ragged_copy_is_guarded_on_each_axis(machine, size):
     padded, y = machine.run(main, x, out_idx=[1, 2])
     same(padded, np.pad(x, ((0, 1), (0, 128 - size))))
     same(y, x)
+
+
+@pytest.mark.parametrize("by_data", [False, True])
+def test_threads_that_take_one_branch_stay_in_step_through_shared_memory(machine, by_data):
+    @T.prim_func
+    def main(X: T.Tensor((128,), "int32"), Y: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            tx = T.get_thread_binding()
+            S = T.alloc_shared((128,), "int32")
+            S[tx] = X[tx]
+            if S[127 - tx] % 3 != 0 if by_data else tx < 75:
+                far = S[(tx + 40) % 128]
+                S[tx] = far * 2
+                for k in T.serial(3):
+                    if (far + k) % 4 != 0:
+                        other = S[(tx + 33 + k) % 128]
+                        S[tx] += other
+            else:
+                mirrored = S[127 - tx]
+                S[tx] = mirrored - 1
+            Y[tx] = S[tx]
+
+    x, t = ints(128, "int32", 0, 100), np.arange(128)
+    taken = x[::-1] % 3 != 0 if by_data else t < 75
+    far = np.roll(x, -40)
+    s = np.where(taken, far * 2, x)
+    for k in range(3):
+        s = np.where(taken & ((far + k) % 4 != 0), s + np.roll(s, -33 - k), s)
+    same(machine.run(main, x, out_idx=1), np.where(taken, s, s[::-1] - 1))

@@ -1,11 +1,13 @@
 """Barriers between accesses that different threads may make to one place, in shared or in global memory.
 
-A barrier can only stand where all of its threads arrive, so code that diverges is taken as a whole. Roles that the
-program orders itself, by channels or numbered barriers, are left to it.
+A barrier can only stand where all of its threads arrive. So a branch that diverges is divided if it needs one, and a
+loop that diverges is taken as a whole. Roles that the program orders itself, by channels or numbered barriers, are
+left to it.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,6 +25,7 @@ from tilecore.ir import (
     Kernel,
     Launch,
     Let,
+    Scope,
     Stmt,
     Store,
     Sync,
@@ -35,6 +38,7 @@ from tilecore.ir import (
     visit,
 )
 from tilecore.ir.dtypes import UINT32
+from tilecore_passes.dividing import divided
 from tilecore_passes.hazards import Hazards, Touch
 from tilecore_passes.uniformity import leaves_loop
 from tilecore_passes.walking import WARP, Team, orders_roles
@@ -139,7 +143,7 @@ class _Placer:
         """Roles that the program orders itself may wait for each other, so no barrier can stand between them."""
         pieces: list[_Piece] = []
         roles: set[int] = set()  # the threads of those that the last piece holds
-        for stmt in body:
+        for stmt in (part for whole in body for part in self.parts(whole, team)):
             own = set(range(stmt.first, stmt.first + stmt.count)) if isinstance(stmt, Threads) else set()
             new = self.split(stmt, team)
             is_idle = not any(piece.head or piece.tail or piece.cuts for piece in new)
@@ -149,6 +153,22 @@ class _Placer:
             pieces += new
             roles = own
         return pieces
+
+    def parts(self, stmt: Stmt, team: Team) -> Body:
+        """A statement or, for a branch whose threads meet in shared memory, parts that a barrier can separate."""
+        uniformity = self.hazards.uniformity
+        is_programs_own = self.ordered_by_hand and not self.has_producer
+        if is_programs_own or not (isinstance(stmt, If) and uniformity.diverges(stmt)):
+            return (stmt,)
+        touches = self.hazards.all(stmt, team)
+        if any(touch.indices is None for touch in touches):
+            return (stmt,)
+        shared = [touch for touch in touches if touch.buffer and touch.buffer.scope is Scope.SHARED]
+        if not any(itertools.starmap(self.hazards.between, itertools.combinations(shared, 2))):
+            return (stmt,)
+        parts = divided(stmt, uniformity)
+        self.hazards.uniformity = uniformity.with_varying(let.var for let in visit.find(parts, Let))
+        return parts
 
     def split(self, stmt: Stmt, team: Team) -> list[_Piece]:
         """All threads must have read a statement's operands before any goes on to change them."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 
 import attrs
 
@@ -73,6 +73,9 @@ class Uniformity:
         while known != (known := len(variables) + len(locals_)):
             spread(launch.body, False, None)
         return result
+
+    def with_varying(self, variables: Iterable[Var]) -> Uniformity:
+        return attrs.evolve(self, vars=self.vars | set(variables))
 
     def varies(self, expr: Expr) -> bool:
         if not self.vars.isdisjoint(expr.free):
