@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from tilecore import ir
-from tilecore.errors import TileError
+from tilecore.errors import TileError, UnsupportedError
 from tilecore.ir import build
 from tilecore.ir.dtypes import INT32
 from tilecore.language import layouts, remapping, values
@@ -18,6 +19,7 @@ from tilecore.language.values import Value
 
 MAX_THREADS = 1024
 WARP, WARPGROUP = 32, 128
+_THREAD_AXES = re.compile(r"\b(threadIdx|blockDim)\b|%n?tid\b")
 
 
 class _LoneIndex(Value):
@@ -88,6 +90,12 @@ class Kernel:
             for finisher in launch.finishers:
                 body = finisher(body)
             launch.update(body=body)
+            if math.prod(self._threads[1:]) > 1 and any(map(_THREAD_AXES.search, launch.header.sources)):
+                raise UnsupportedError(
+                    "a block's threads lie along one axis, so its CUDA source would see another threadIdx and blockDim "
+                    f"than {self._threads} suggests; pass T.get_thread_binding(dim) to it as an argument",
+                    launch.header.loc,
+                )
             builder.launches.append(launch.header)
             builder.open_launch = None
 

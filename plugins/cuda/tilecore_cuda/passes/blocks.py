@@ -44,6 +44,7 @@ from tilecore_cuda.chip import WARPGROUP, chip
 from tilecore_cuda.options import NO_MULTICAST, NO_PERSISTENCE, NO_REORDERING
 from tilecore_cuda.passes.channels import PairedCopy
 from tilecore_cuda.passes.feeding import Plan, plan_feeds, returns_early
+from tilecore_cuda.passes.foreign import sees_grid
 from tilecore_cuda.passes.registers import blocks_by_registers
 from tilecore_passes import prefetch
 from tilecore_passes.prefetch import Replay
@@ -173,14 +174,14 @@ def _numbered(launch: Launch, order: _Order | None, paired: int | None = None, s
     )
 
 
-def _are_independent(launch: Launch) -> bool:
-    """Whether no block can be waiting for another, which would need them to start in order."""
+def _are_independent(launch: Launch, ctx: PassContext) -> bool:
+    """Whether no block can be waiting for another, or can tell which number it started as."""
     for stmt in visit.walk(launch.body):
         polls = isinstance(stmt, While) and any(b.scope is Scope.GLOBAL for b in visit.buffers(stmt)) and not stmt.body
         orders = isinstance(stmt, Atomic) and stmt.buffer.scope is Scope.GLOBAL and stmt.order != "relaxed"
         if polls or orders or isinstance(stmt, isa.GridSync) or (isinstance(stmt, Atomic) and stmt.result):
             return False
-    return True
+    return not sees_grid(launch, ctx)
 
 
 def _are_of_equal_length(launch: Launch, plan: Plan, but_for: int | None = None) -> bool:
@@ -203,7 +204,7 @@ class PairBlocks:
         def paired(launch: Launch) -> Launch:
             copies = (stmt for stmt, _, _ in _looped_loads(launch) if isinstance(stmt, Copy))
             roots = {copy.dst.buffer.root for copy in copies if _straddles(copy)}
-            if launch.cluster or not roots or not _are_independent(launch):
+            if launch.cluster or not roots or not _are_independent(launch, ctx):
                 return launch
             plan, facts = plan_feeds(kernel, launch, ctx), Facts.of(kernel, launch)
             if not isinstance(plan, Plan) or not _are_of_equal_length(launch, plan):
@@ -261,9 +262,9 @@ class OrderBlocks:
         notes: list[Note] = []
 
         def ordered(launch: Launch) -> Launch:
-            if launch.cluster or launch.resident:
+            if launch.cluster or launch.resident or sees_grid(launch, ctx):
                 return launch
-            if not ctx[NO_REORDERING] and _are_independent(launch):
+            if not ctx[NO_REORDERING] and _are_independent(launch, ctx):
                 if order := _longest_first(launch):
                     notes.append(Note(self.name, "blocks differ in length, so the longest start first", launch.loc))
                 elif order := _panels(launch):
@@ -322,7 +323,7 @@ class PersistBlocks:
 
 
 def _why_not_persistent(launch: Launch, plan: Plan, folded: int | None, ctx: PassContext) -> str | None:
-    if not _are_independent(launch) or (launch.cluster and not visit.find(launch.body, PairedCopy)):
+    if not _are_independent(launch, ctx) or (launch.cluster and not visit.find(launch.body, PairedCopy)):
         return "its blocks may depend on each other"
     if not _are_of_equal_length(launch, plan, folded):
         return "its blocks may differ in length"

@@ -11,7 +11,6 @@ from tilecore.ir import (
     Async,
     Body,
     Buffer,
-    CallExtern,
     Copy,
     For,
     Gemm,
@@ -28,6 +27,7 @@ from tilecore_cuda.chip import MOST_THREADS, WARPGROUP, uses_bulk_copies
 from tilecore_cuda.options import NO_PRODUCER
 from tilecore_cuda.passes.boxes import plan_boxes
 from tilecore_cuda.passes.channels import SLOT_BYTES
+from tilecore_cuda.passes.foreign import sees_block
 from tilecore_passes import prefetch
 from tilecore_passes.options import NO_PIPELINING
 from tilecore_passes.prefetch import Replay, Span
@@ -81,7 +81,9 @@ def plan_feeds(kernel: Kernel, launch: Launch, ctx: PassContext) -> Plan | str |
     if launch.threads % WARP or launch.threads + WARPGROUP > MOST_THREADS:
         return f"a block of {launch.threads} threads has no room for {WARPGROUP} more"
     if any(map(_is_by_hand, visit.walk(launch.body))):
-        return "the program has roles, barriers, asynchronous work or external calls of its own"
+        return "the program has roles, barriers or asynchronous work of its own"
+    if sees_block(launch, ctx):
+        return "its external code may count the block's threads, or wait for all of them"
     uses = Uses.of(launch.body)
 
     def is_stable(root: Buffer) -> bool:
@@ -110,7 +112,7 @@ def plan_feeds(kernel: Kernel, launch: Launch, ctx: PassContext) -> Plan | str |
 
 
 def _is_by_hand(stmt: Stmt) -> bool:
-    return orders_roles(stmt) or isinstance(stmt, Threads | Async | CallExtern | isa.SetMaxRegisters | isa.CpAsync)
+    return orders_roles(stmt) or isinstance(stmt, Threads | Async | isa.SetMaxRegisters | isa.CpAsync)
 
 
 def _place(span: Span) -> tuple[object, ...]:

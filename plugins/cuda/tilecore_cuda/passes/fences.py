@@ -11,6 +11,7 @@ from tilecore.ir import (
     Async,
     Body,
     Buffer,
+    Commit,
     Copy,
     Gemm,
     Kernel,
@@ -22,6 +23,7 @@ from tilecore.ir import (
     Scope,
     Stmt,
     Timing,
+    Wait,
     visit,
 )
 from tilecore_cuda import isa
@@ -89,7 +91,7 @@ def _fenced(kernel: Kernel, launch: Launch, ctx: PassContext) -> Body:
                 result.append(visit.map_bodies(stmt, place))
             else:
                 result += (stmt, *visit.as_body(fences(stmt), stmt))
-        return tuple(result)
+        return _without_repeats(result)
 
     # Loads that end at an mbarrier can be fenced only by whoever waits there.
     after_loads: set[Buffer] = set()
@@ -97,3 +99,18 @@ def _fenced(kernel: Kernel, launch: Launch, ctx: PassContext) -> Body:
         effects = (e for e in visit.effects(launch.body) if e.mode is Mode.WRITE and e.timing is Timing.BEGINS)
         after_loads = {e.region.buffer.root for e in effects if e.region}.intersection(watched)
     return place(launch.body) if watched else launch.body
+
+
+def _without_repeats(body: list[Stmt]) -> Body:
+    """A fence waits for all of its thread's accesses. Drop one that the same fence follows before anything needs it."""
+    kept: list[Stmt] = []
+    coming: set[Stmt] = set()
+    for stmt in reversed(body):
+        if isinstance(stmt, isa.Fence):
+            kept += [stmt] * (stmt not in coming)
+            coming.add(stmt)
+            continue
+        if not (isinstance(stmt, Parallel | Copy) or (isinstance(stmt, Commit | Wait) and stmt.queue == "load")):
+            coming.clear()
+        kept.append(stmt)
+    return tuple(reversed(kept))
