@@ -1,11 +1,8 @@
 """Building a kernel for the simulation and for the header check at once."""
 
 import functools
-import runpy
 import shutil
-import types
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,21 +11,11 @@ import tilecore
 import tilecore.language as T
 from tilecore.errors import UnsupportedError
 from tilecore.ir import visit
-from tilecore.ir.semantics import numpy_dtype
 from tilecore_ascend import isa
 from tilecore_ascend.header_check import CLANG
 
 DEVICE, SIMULATION = "ascend:a2", "ascend-sim:a2"
-programs = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "programs.py")))
 needs_clang = pytest.mark.skipif(not shutil.which(CLANG), reason=f"the header check needs {CLANG}")
-
-
-def ints(shape, dtype, low=-4, high=5, seed=0):
-    return np.random.default_rng(seed).integers(low, high, shape).astype(numpy_dtype(dtype))
-
-
-def normal(shape, dtype, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 
 
 def check_headers(func, pass_configs=None):

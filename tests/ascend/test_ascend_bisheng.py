@@ -11,7 +11,8 @@ import types
 from pathlib import Path
 
 import pytest
-from ascend_kit import DEVICE, programs
+from ascend_kit import DEVICE
+from machines import programs
 
 import tilecore
 import tilecore.language as T
@@ -116,6 +117,7 @@ def test_the_cache_follows_the_build_time_and_the_headers_but_not_the_folder(too
 
     def compile_afresh(each):
         env = os.environ | {"BISHENG_HOME": str(each.root), "ASCEND_HOME_PATH": str(each.root)}
+        env["PYTHONPATH"] = os.pathsep.join(sys.path)
         return json.loads(subprocess.check_output([sys.executable, __file__], env=env, timeout=120))
 
     results = list(map(compile_afresh, (toolkit, newer, toolkit, moved, patched)))

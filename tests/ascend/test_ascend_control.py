@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from ascend_kit import agree, ints
+from ascend_kit import agree
+from machines import ints
 
 import tilecore.language as T
 

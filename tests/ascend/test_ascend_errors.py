@@ -3,7 +3,8 @@
 import attrs
 import numpy as np
 import pytest
-from ascend_kit import DEVICE, SIMULATION, build, check_headers, ints, needs_clang, programs, widen_bfloat16
+from ascend_kit import DEVICE, SIMULATION, build, check_headers, needs_clang, widen_bfloat16
+from machines import ints, programs
 
 import tilecore
 import tilecore.language as T

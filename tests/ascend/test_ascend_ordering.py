@@ -6,7 +6,8 @@ import re
 import attrs
 import numpy as np
 import pytest
-from ascend_kit import SIMULATION, normal, programs
+from ascend_kit import SIMULATION
+from machines import normal, programs
 
 import tilecore
 import tilecore.language as T

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from ascend_kit import SIMULATION, agree, build, check_headers, instructions, ints, normal, programs
+from ascend_kit import SIMULATION, agree, build, check_headers, instructions
+from machines import ints, normal, programs, softmax
 
 import tilecore
 import tilecore.language as T
@@ -11,11 +12,6 @@ from tilecore.testing.programs import CASES
 from tilecore_ascend.chip import Core
 
 pytestmark = pytest.mark.usefixtures("pto")
-
-
-def softmax(x):
-    weights = np.exp(x - x.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
 
 
 def test_add():

@@ -7,6 +7,7 @@ import struct
 
 import numpy as np
 import pytest
+from machines import ints, same
 
 import tilecore
 import tilecore.language as T
@@ -15,12 +16,6 @@ from tilecore.errors import CheckError, UnsupportedError
 from tilecore.ir.semantics import numpy_dtype
 from tilecore_cpu.machine import host
 from tilecore_cpu.nodes import Lanes, Prefetch, Transpose
-
-same = np.testing.assert_array_equal
-
-
-def ints(shape, dtype, low=-4, high=5, seed=0):
-    return np.random.default_rng(seed).integers(low, high, shape).astype(numpy_dtype(dtype))
 
 
 def fenced(array):
