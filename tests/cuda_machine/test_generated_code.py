@@ -71,7 +71,7 @@ def test_pairs_convert_at_once_and_vectors_stay_in_registers(dtype, form):
         make(ir.Move, y.at(thread * 16), narrow.at(), 16),
     ]
     text = text_of([x, y], body)
-    assert f"{form}.f32" in text and "*(uint4*)(Y_" in text and "const float* __restrict__ X_" in text
+    assert f"{form}.f32" in text and "store_uint4((uint4*)(Y_" in text and "const float* __restrict__ X_" in text
 
 
 def test_an_instruction_that_the_target_lacks_is_refused_with_its_line():

@@ -135,9 +135,6 @@ class Bounds:
             layer._divisors[expr] = math.lcm(layer._derive_divisor(expr), *known)
         return layer._divisors[expr]
 
-    def linear_divisor(self, linear: Linear) -> int:
-        return math.gcd(linear.constant, *(factor * self.divisor(term) for term, factor in linear.terms.items()))
-
     def _derive_divisor(self, expr: Expr) -> int:
         if not isinstance(expr, Op) or not expr.args[-1].dtype.is_integer or not expr.dtype.is_integer:
             return 1

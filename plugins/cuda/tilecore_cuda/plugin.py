@@ -17,9 +17,17 @@ _DEVICE, _SIMULATOR = _KINDS = ("cuda", "cuda-sim")
 _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 
 _PASSES = (
-    *("lower-var-init", "simplify", "widen-blocks", "find-roles", "privatize-fragments", "expand-operations"),
-    *("split-by-alignment", "infer-layouts", "choose-swizzles", "settle-async", "split-masks", "fold-clears"),
-    *("stage-outputs", "trim-tails", "pair-blocks", "persist-blocks", "order-blocks", "specialize-warps"),
+    *("lower-var-init", "simplify", "find-copies", "widen-blocks", "find-roles", "privatize-fragments"),
+    *("expand-operations", "split-by-alignment", "infer-layouts", "choose-swizzles", "settle-async", "split-masks"),
+    *(
+        "fold-clears",
+        "stage-outputs",
+        "trim-tails",
+        "pair-blocks",
+        "persist-blocks",
+        "order-blocks",
+        "specialize-warps",
+    ),
     *(
         "pipeline-loads",
         "defer-reductions",

@@ -22,6 +22,7 @@ def tilecore_passes(target: Target) -> Iterable[Pass]:
     from tilecore_passes import (
         alignment,
         barriers,
+        copying,
         expanding,
         flattening,
         guards,
@@ -38,6 +39,7 @@ def tilecore_passes(target: Target) -> Iterable[Pass]:
     return (
         variables.LowerVarInit(),
         simplifying.Simplify(),
+        copying.FindCopies(),
         roles.FindRoles(),
         roles.PrivatizeFragments(),
         expanding.ExpandOperations(),

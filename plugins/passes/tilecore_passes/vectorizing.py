@@ -292,6 +292,13 @@ class _Loop:
             after += self.moves(run, held, width, update)
             replaced[element] = Load(held.buffer, (self.lane,))
             body[at] = Store(held.buffer, (self.lane,), stmt.value, loc=stmt.loc)
+        for run, places in self.interleaved_runs():
+            if (width := self.owner.width(run, self.facts)) > 1:
+                held = self.registers(run)
+                before.append(Alloc(held.buffer))
+                after += self.moves(run, held, width)
+                for at, (store, step) in places.items():
+                    body[at] = Store(held.buffer, (step,), store.value, loc=store.loc)
         for run, steps in self.loaded_runs():
             if (width := self.owner.width(run, self.facts)) > 1:
                 held = self.registers(run)
@@ -299,16 +306,36 @@ class _Loop:
                 replaced |= {load: Load(held.buffer, (step,)) for load, step in steps.items()}
         return (*before, self.scalar(visit.substitute(tuple(body), replaced)), *after)
 
+    def interleaved_runs(self) -> Iterator[tuple[_Run, dict[int, tuple[Store, Expr]]]]:
+        """Runs that several stores fill between them, as do `y[2 * i]` and `y[2 * i + 1]`; with each one's place."""
+        stores = {at: stmt for at, stmt in enumerate(self.loop.body) if isinstance(stmt, Store)}
+        roots = [effect.region.buffer.root for effect in visit.effects(self.loop.body) if effect.region]
+        for buffer in dict.fromkeys(store.buffer for store in stores.values()):
+            found = {at: self.place(buffer, store.indices) for at, store in stores.items() if store.buffer is buffer}
+            places = {at: place for at, place in found.items() if place}
+            if not 1 < len(places) == roots.count(buffer.root) or len({start for start, _ in places.values()}) > 1:
+                continue
+            steps = sorted(int_of(self.in_lane(step, n)) for _, step in places.values() for n in range(self.lanes))
+            if steps == [*range(steps[0], steps[0] + len(steps))]:
+                first = _Run(buffer, next(iter(places.values()))[0], 0).at(steps[0])
+                own = {at: (stores[at], build.sub(step, steps[0])) for at, (_, step) in places.items()}
+                yield _Run(buffer, first, len(steps)), own
+
+    def place(self, buffer: Buffer, indices: tuple[Expr, ...]) -> tuple[tuple[Expr, ...], Expr] | None:
+        """As `split`, with any constant moved from the start into the step."""
+        if not (found := self.split(buffer, indices)):
+            return None
+        (*outer, last), step = found
+        shift = Linear.of(last).constant
+        return (*outer, Linear.of(last).plus(-shift).expr()), build.add(step, shift)
+
     def loaded_runs(self) -> Iterator[tuple[_Run, dict[Load, Expr]]]:
         """Runs that the loop only reads, and reads all of; with each load's position in its run."""
         groups: dict[tuple[Buffer, tuple[Expr, ...]], dict[Load, Expr]] = {}
         conditions: dict[Load, set[Expr]] = {}
         for load, condition in self.loads(self.loop.body, build.TRUE):
-            if not self.uses.may_write(load.buffer.root) and (found := self.split(load.buffer, load.indices)):
-                (*outer, last), step = found
-                shift = Linear.of(last).constant
-                start = (*outer, Linear.of(last).plus(-shift).expr())
-                groups.setdefault((load.buffer, start), {})[load] = build.add(step, shift)
+            if not self.uses.may_write(load.buffer.root) and (found := self.place(load.buffer, load.indices)):
+                groups.setdefault((load.buffer, found[0]), {})[load] = found[1]
                 conditions.setdefault(load, set()).add(condition)
         for (buffer, start), group in groups.items():
             steps = {load: {int_of(self.in_lane(step, n)) for n in range(self.lanes)} for load, step in group.items()}

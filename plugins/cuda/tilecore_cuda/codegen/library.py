@@ -149,6 +149,17 @@ template <class Word, int BITS, class F> DEVICE Word atomic_update(u8* place, in
   }
 }
 
+// NVVM splits some plain vector stores into words.
+DEVICE void store_uint4(uint4* place, uint4 x) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+               :: "l"(__cvta_generic_to_global(place)), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
+}
+
+DEVICE void store_uint2(uint2* place, uint2 x) {
+  asm volatile("st.global.v2.u32 [%0], {%1, %2};"
+               :: "l"(__cvta_generic_to_global(place)), "r"(x.x), "r"(x.y) : "memory");
+}
+
 DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"

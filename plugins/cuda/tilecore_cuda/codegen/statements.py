@@ -154,10 +154,12 @@ class Statements:
         vector = _VECTORS[min(nbytes, 16)]
         for piece in range(max(1, nbytes // 16)):
             dst, src = (out.pointer(place, vector) for place in (stmt.dst, stmt.src))
-            dst, src = (prefix("*", infix(pointer, "+", piece) if piece else pointer) for pointer in (dst, src))
+            dst, src = (infix(pointer, "+", piece) if piece else pointer for pointer in (dst, src))
+            src = prefix("*", src)
             if stmt.guard is not build.TRUE:
                 src = conditional(out.expr(stmt.guard), src, Code(f"{vector}{{}}"))
-            out.line(f"{dst} = {src};")
+            is_wide = stmt.dst.buffer.scope is Scope.GLOBAL and nbytes >= 8
+            out.line(f"{call(f'store_{vector}', dst, src)};" if is_wide else f"{prefix('*', dst)} = {src};")
 
     def _if(self, stmt: ir.If, keyword: str) -> None:
         with self.out.block(f"{keyword} ({self.out.expr(stmt.condition)})"):

@@ -99,10 +99,12 @@ def product_layouts(stmt: Stmt, team: Team, launch: Launch, ctx: PassContext) ->
         return None
     a = stmt.a.buffer
     in_registers = a.scope is Scope.FRAGMENT and not stmt.transpose_a and a.dtype == types[0]
+    is_across = stmt.transpose_a or not stmt.transpose_b
+    suits_wgmma = uses_wgmma(ctx) and not (is_across and types[0].bits != 16)
 
     def cost(way: Partition) -> tuple[int, ...]:
         """A warpgroup reads all of its columns of B whatever its rows, so it gains nothing from a square share."""
-        by_warpgroups = uses_wgmma(ctx) and way.is_by_warpgroups
+        by_warpgroups = suits_wgmma and way.is_by_warpgroups
         if by_warpgroups or in_registers or stmt.policy is WarpPolicy.FULL_ROW:
             return way.replicas, not by_warpgroups, way.columns
         shape = way.rows if stmt.policy is WarpPolicy.FULL_COL else m // way.rows + n // way.columns

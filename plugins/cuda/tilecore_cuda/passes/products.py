@@ -73,6 +73,9 @@ def why_not_wgmma(gemm: Gemm, launch: Launch, facts: Facts, ctx: PassContext) ->
     if not uses_wgmma(ctx):
         return "it is switched off, or the target lacks it"
     way = _partition(gemm, launch)
+    for tile, across in ((gemm.a, gemm.transpose_a), (gemm.b, not gemm.transpose_b)):
+        if across and tile.buffer.scope is Scope.SHARED and tile.buffer.dtype.bits != 16:
+            return f"{tile.buffer.dtype} operands need K as their last axis, and `{tile.buffer.name}` has it first"
     if not way.is_by_warpgroups:
         return "it needs whole warpgroups of 128 threads, each with a multiple of 64 rows"
     if operand_types(gemm, ctx) != (gemm.a.buffer.dtype, gemm.b.buffer.dtype):
@@ -85,8 +88,6 @@ def why_not_wgmma(gemm: Gemm, launch: Launch, facts: Facts, ctx: PassContext) ->
         if buffer.scope is not Scope.SHARED:
             continue
         swizzle = swizzle_of(tile, launch)
-        if across and buffer.dtype.bits != 16:
-            return f"{buffer.dtype} operands need K as their last axis, and `{buffer.name}` has it first"
         if swizzle is None or tile.axes != (row_axis(buffer), len(buffer.shape) - 1):
             return f"`{buffer.name}` needs a multiple of 8 rows, each of a multiple of 32 bytes, and no address taken"
         row, column = (facts.divisor(tile.starts[axis]) for axis in tile.axes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -112,6 +113,20 @@ class Loop:
         if any(index.free & named for index in access.indices or ()):
             return self.size
         return math.prod(self.shape[self.parallel.vars.index(var)] for var in self.depends(access))
+
+    def row_divisor(self, access: Access, width: int) -> int:
+        """The greatest divisor of `width` that every row of an access's buffer starts on."""
+        rows = zip(access.indices or (), build.strides_of(access.buffer)[:-1], strict=False)
+        return math.gcd(width, *(self.facts.divisor(index) * self.facts.divisor(step) for index, step in rows))
+
+    def axes_in(self, other: Loop) -> list[int] | None:
+        """For each of this loop's axes, the one of another that runs along the same axis of a fragment of both."""
+        for own, theirs in itertools.product(self.fragments, other.fragments):
+            if own.buffer is theirs.buffer and (here := self.axes_of(own)) and (there := other.axes_of(theirs)):
+                pairs = {a: b for a, b in zip(here, there, strict=True) if a is not None and b is not None}
+                if len(pairs) == len(self.shape) == len(other.shape):
+                    return [pairs[axis] for axis in range(len(self.shape))]
+        return [*range(len(self.shape))] if self.shape == other.shape else None
 
     def axes_of(self, access: Access) -> list[int | None] | None:
         """For each axis of the buffer, the loop's axis that indexes it, if each index is a bare variable or zero."""

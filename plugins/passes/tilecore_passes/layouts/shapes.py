@@ -65,17 +65,21 @@ def _factorings(number: int, parts: int) -> Iterator[tuple[int, ...]]:
 
 
 @functools.lru_cache(maxsize=256)
-def coalesced(shape: tuple[int, ...], team: Team, inner: int, width: int) -> Layout:
+def coalesced(shape: tuple[int, ...], team: Team, inner: int, width: int, beside: int | None = None) -> Layout:
     """Give each thread up to `width` neighbours along axis `inner`, and the next thread the next ones.
 
     Each digit stays within one axis, so that any axis can be reduced or broadcast. An axis that its threads do not
     divide is padded. For (64, 96) on 128 threads at a width of 8, four threads cover 32 columns of a row.
+
+    If some accesses run along the axis `beside`, as in a transposition, few threads stand side by side and the
+    rest go along that axis. A warp then fills whole sectors in both directions.
     """
     if not shape:
         return replicated(shape, team)
     while width > 1 and (shape[inner] % width or width * team.size > math.prod(shape)):
         width //= 2
-    order = [inner, *(axis for axis in reversed(range(len(shape))) if axis != inner and shape[axis] > 1)]
+    others = (axis for axis in reversed(range(len(shape))) if axis != inner and shape[axis] > 1)
+    order = [inner, *sorted(others, key=lambda axis: axis != beside)]
     widths = [width] + [1] * (len(order) - 1)
 
     def rounds(threads: tuple[int, ...]) -> list[int]:
@@ -83,6 +87,8 @@ def coalesced(shape: tuple[int, ...], team: Team, inner: int, width: int) -> Lay
 
     def cost(threads: tuple[int, ...]) -> tuple[float, ...]:
         shortfall = max(min(shape[inner], max(8 * width, 32)) / (threads[0] * width), 1)
+        if beside is not None:
+            shortfall = max(max(2, 8 // width) / threads[0], 1) * max(min(shape[beside], 16) * threads[0] / 32, 1)
         lengths = [count * trips for count, trips in zip(threads, rounds(threads), strict=True)]
         return (math.prod(rounds(threads)) * math.sqrt(shortfall), math.prod(lengths[:-1]), *(-n for n in threads))
 

@@ -6,7 +6,8 @@ The choices may conflict. `Solution.conflicts` lists the accesses that cannot be
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tilecore.ir import Buffer, Layout, Mode, Scope
 from tilecore_passes.layouts import ownership, shapes
@@ -86,20 +87,44 @@ class Solution:
         """Loops that may pass values to each other in registers get the same layout if they have the same shape."""
         peers = [loop]
         if loop.fragments or loop.visible:
-            alike = (other for other in self._all if (other.shape, other.team) == (loop.shape, loop.team))
+            alike = (other for other in self._all if (other.size, other.team) == (loop.size, loop.team))
             peers = [other for other in alike if other.fragments or other.visible]
-        moves = [(p, access, axis) for p in peers for access in p.memory if (axis := p.inner_axis(access)) is not None]
-        weights = {axis: 0 for axis in reversed(range(len(loop.shape))) if loop.shape[axis] > 1}
-        for peer, access, axis in moves:
-            weights[axis] += (
-                peer.reach(access) * access.buffer.dtype.bits * (4 if access.buffer.scope is Scope.GLOBAL else 1)
-            )
-        inner = max(weights, key=weights.__getitem__, default=0)
-        bits = [access.buffer.dtype.bits for _, access, axis in moves if axis == inner] or [32]
-        width = min(_VECTOR_BITS // min(bits), 2 * _VECTOR_BITS // max(bits), 16)
-        hint = next((peer.parallel.width for peer in peers if peer.parallel.width), None)
-        fresh = shapes.coalesced(loop.shape, loop.team, inner, hint & -hint if hint else width)
-        taken = [self.loops[peer] for peer in peers if peer in self.loops and self.loops[peer].replicas == 1]
-        whole = [layout for layout in taken if shapes.team_of(layout) == loop.team]
+        fresh = _coalesced(loop, peers)
+        taken = [self.loops[peer] for peer in peers if peer in self.loops and peer.shape == loop.shape]
+        whole = [layout for layout in taken if layout.replicas == 1 and shapes.team_of(layout) == loop.team]
         alone = Layout(loop.shape, (), shapes.replicated(loop.shape, loop.team).registers, first=loop.team.first)
         return self._cheapest(loop, [*whole[:1], fresh] if loop.visible else [fresh, *whole]) or alone
+
+
+class _Move(NamedTuple):
+    """An access to memory, which is contiguous along `axis` of the loop that is being laid out."""
+
+    loop: Loop
+    access: Access
+    axis: int
+
+
+def _moves(loop: Loop, peers: Sequence[Loop]) -> Iterator[_Move]:
+    for peer in peers:
+        if peer.memory and (axes := peer.axes_in(loop)):
+            for access in peer.memory:
+                if (axis := peer.inner_axis(access)) is not None and loop.shape[axes[axis]] > 1:
+                    yield _Move(peer, access, axes[axis])
+
+
+def _coalesced(loop: Loop, peers: Sequence[Loop]) -> Layout:
+    """The layout that suits the accesses to memory of a loop and its peers, the largest first."""
+    moves = list(_moves(loop, peers))
+    weights = {axis: 0 for axis in reversed(range(len(loop.shape))) if loop.shape[axis] > 1}
+    for peer, access, axis in moves:
+        buffer = access.buffer
+        weights[axis] += peer.reach(access) * buffer.dtype.bits * (4 if buffer.scope is Scope.GLOBAL else 1)
+    inner = max(weights, key=weights.__getitem__, default=0)
+    bits = [move.access.buffer.dtype.bits for move in moves if move.axis == inner] or [32]
+    width = min(_VECTOR_BITS // min(bits), 2 * _VECTOR_BITS // max(bits), 16)
+    tiles = [m for m in moves if m.access.buffer.scope is Scope.GLOBAL and m.loop.reach(m.access) == loop.size]
+    # Where no tensor's rows allow vectors, neighbouring threads should take neighbouring elements.
+    width = max((peer.row_divisor(access, width) for peer, access, axis in tiles if axis == inner), default=width)
+    hint = next((peer.parallel.width for peer in peers if peer.parallel.width), None)
+    beside = next((move.axis for move in tiles if move.axis != inner), None)
+    return shapes.coalesced(loop.shape, loop.team, inner, hint & -hint if hint else width, beside)
