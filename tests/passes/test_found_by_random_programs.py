@@ -81,3 +81,16 @@ def test_a_loop_that_runs_twice_alike_is_not_taken_to_spin(target):
             Y[T.get_thread_binding()] = 7
 
     agrees(main, target)
+
+
+def test_one_thread_runs_all_of_a_long_loop_whose_owner_shows(target):
+    @T.prim_func
+    def main(X: T.Tensor((72, 128), "int32"), Y: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=1):
+            last = T.alloc_var("int32", init=0)
+            for i, j in T.Parallel(72, 128):
+                last = T.max(last, X[i, j] + i)
+            Y[0] = last
+
+    assert tilecore.compile(main, [1], "interp")(np.zeros((72, 128), "int32")) == 71
+    agrees(main, target)

@@ -26,6 +26,12 @@ def positions(layout: Layout) -> Table:
     return offsets(layout.threads)[:, None] + offsets(layout.registers)
 
 
+def elements(layout: Layout) -> list[Table]:
+    """`positions`, as an index along each axis. NumPy's `unravel_index` is wrong on long arrays of one column."""
+    table, shape = positions(layout), layout.padded
+    return [table // math.prod(shape[axis + 1 :]) % extent for axis, extent in enumerate(shape)]
+
+
 def _digits(line: Table) -> list[Digit] | None:
     """The digits that spell a sequence. Idle entries fit anything, and a digit that is wholly idle has stride -1."""
     digits = []

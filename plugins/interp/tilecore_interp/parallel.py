@@ -40,7 +40,7 @@ def _slots(extents: tuple[int, ...], layout: ir.Layout | None, role: range) -> _
         rounds, thread = np.divmod(iteration, len(role))
         return _Slots(iteration, np.unravel_index(iteration, extents), thread + role.start, rounds, None)
     offsets = fitting.offsets(layout.threads)
-    indices = np.unravel_index(fitting.positions(layout).T, layout.padded)
+    indices = tuple(table.T for table in fitting.elements(layout))
     busy = np.all([index < extent for index, extent in zip(indices, extents, strict=True)], axis=0)
     rounds, thread = np.nonzero(busy)
     indices = tuple(index[busy] for index in indices)

@@ -13,7 +13,7 @@ import attrs
 import numpy as np
 
 from tilecore.ir import Expr, Layout, Mode, Var, semantics
-from tilecore.ir.fitting import Table, fit, offsets, positions
+from tilecore.ir.fitting import Table, elements, fit, offsets
 from tilecore_passes.layouts.loops import Access, Loop
 from tilecore_passes.layouts.shapes import remap, team_of
 
@@ -52,14 +52,13 @@ def _flat(indices: list[Table], shape: tuple[int, ...], padded: tuple[int, ...])
 
 def _touched(loop: Loop, layout: Layout, access: Access, padded: tuple[int, ...]) -> Table | None:
     """By thread, the positions that it touches; -1 in idle slots."""
-    slots = positions(layout)
-    iteration = list(np.unravel_index(slots, layout.padded)) if layout.padded else []
+    iteration, slots = elements(layout), (layout.thread_count, layout.register_count)
     given = dict(zip(loop.parallel.vars, iteration, strict=True))
     given[loop.thread] = np.arange(layout.first, layout.first + layout.thread_count)[:, None]
-    indices = _elements(loop, access, given, slots.shape)
+    indices = _elements(loop, access, given, slots)
     if indices is None:
         return None
-    active = np.broadcast_to(_flat(iteration, layout.shape, layout.padded) >= 0, slots.shape)
+    active = np.broadcast_to(_flat(iteration, layout.shape, layout.padded) >= 0, slots)
     return np.where(active[..., None], _flat(indices, access.buffer.dims, padded), -1)
 
 
