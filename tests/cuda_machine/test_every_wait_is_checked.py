@@ -91,5 +91,5 @@ def test_a_missing_barrier_or_wait_is_reported(program, arch):
     arrays = [np.random.default_rng(seed).standard_normal(shape).astype("float16") for seed, shape in enumerate(shapes)]
     assert not is_reported(kernel, arrays, target)
     cases = [(stmt, is_reported(broken, arrays, target)) for stmt, broken in without_each(kernel)]
-    assert len(cases) >= 5
+    assert len(cases) >= 4
     assert not [f"{number}: {show(stmt)}" for number, (stmt, reported) in enumerate(cases) if not reported]

@@ -165,7 +165,7 @@ def test_an_uncleared_accumulator_is_reported_where_it_is_read_and_where_it_land
 def test_an_allocated_output_starts_uninitialised():
     def body(X, Y, block):
         for i in T.Parallel(N):
-            T.atomic_add(Y[i], X[i])
+            Y[i] += X[i]
 
     has_all(report(body, out_idx=[1]), "Y is read before it is written")
     assert run(body)[9] == 10
