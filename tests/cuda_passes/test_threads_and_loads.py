@@ -62,23 +62,24 @@ def test_gathered_rows_are_loaded_along_their_length(hopper, named):
     assert "cp_async_16_or_zeros(shared" in kernel.get_kernel_source()
 
 
-@pytest.mark.parametrize("depends", [False, True])
-def test_an_asynchronous_copy_starts_before_a_load_that_it_does_not_depend_on(hopper, depends):
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_loops_copy_is_asynchronous_only_if_work_can_overlap_it(hopper, overlaps):
     @T.prim_func
-    def main(X: T.Tensor((2, 1024), "float32"), Y: T.Tensor((1024,), "float32")):
+    def main(X: T.Tensor((2, 1024), "float32"), Y: T.Tensor((2, 1024), "float32")):
         with T.Kernel(1, threads=128):
-            first, second = T.alloc_shared(1024, "float32"), T.alloc_shared(1024, "float32")
-            T.fill(second, 5)
-            for i in T.Parallel(1024):
-                first[i] = X[0, i] * (second[1023 - i] if depends else 5)
-            T.copy(X[1, :], second)
-            for i in T.Parallel(1024):
-                Y[i] = first[1023 - i] + second[1023 - i]
+            tile, scale = T.alloc_shared(1024, "float32"), T.alloc_fragment(1024, "float32")
+            for k in T.serial(2):
+                if not overlaps:
+                    T.fill(scale, k + 2)
+                T.copy(X[k, :], tile)
+                if overlaps:
+                    T.fill(scale, k + 2)
+                for i in T.Parallel(1024):
+                    Y[k, i] = tile[1023 - i] * scale[i]
 
     kernel, x = hopper.build(main, [1]), ints((2, 1024), "float32")
-    same(hopper.call(kernel, x), (5 * x[0] + x[1])[::-1])
-    source = kernel.get_kernel_source()
-    assert (source.index("cp_async_16(shared") > source.index("X_vector")) == depends
+    same(hopper.call(kernel, x), x[:, ::-1] * [[2], [3]])
+    assert ("cp_async" in kernel.get_kernel_source()) == overlaps
 
 
 def test_a_loop_that_is_a_copy_goes_to_the_copy_engine(hopper):

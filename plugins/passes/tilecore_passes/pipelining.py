@@ -8,8 +8,8 @@ A load past the last trip is skipped, but its group is still closed, so the coun
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
-from typing import TypeGuard
 
 import attrs
 
@@ -48,6 +48,9 @@ from tilecore_passes.shared_memory import bytes_needed
 from tilecore_passes.uniformity import Uniformity, leaves_loop
 from tilecore_passes.walking import Uses, orders_roles
 
+#: In a loop, loads that are awaited at once are quicker through registers, up to this many bytes a thread.
+_BYTES_IN_REGISTERS = 256
+
 
 @attrs.frozen
 class PipelineLoads:
@@ -74,7 +77,7 @@ class PipelineLoads:
                 result = pipelined
                 notes += attempt.notes
                 break
-        return attrs.evolve(result, body=_with_late_waits(result.body))
+        return attrs.evolve(result, body=_with_late_waits(result.body, launch.threads))
 
 
 class _Pipeliner:
@@ -161,49 +164,39 @@ def _declares(stmt: Stmt, buffers: Mapping[Buffer, Buffer]) -> bool:
     return isinstance(stmt, Alloc) and stmt.buffer in buffers
 
 
-def _with_late_waits(body: Body) -> Body:
+def _with_late_waits(body: Body, threads: int, repeats: bool = False) -> Body:
     """Let each remaining copy from a tensor to shared memory go on until something depends on it."""
     result: list[Stmt] = []
     started: list[Copy] = []
 
     def finish() -> None:
-        if started:
-            read, written = ([getattr(copy, side).buffer.root for copy in started] for side in ("src", "dst"))
+        if not started:
+            return
+        read, written = ([getattr(copy, side).buffer.root for copy in started] for side in ("src", "dst"))
+        is_awaited_at_once = result[-len(started) :] == [Async("load", (copy,)) for copy in started]
+        if repeats and is_awaited_at_once and sum(root.nbytes for root in written) <= _BYTES_IN_REGISTERS * threads:
+            result[-len(started) :] = started
+        else:
             loc = started[-1].loc
             result.extend((Commit("load", loc=loc), Wait("load", 0, tuple(read), tuple(written), loc=loc)))
-            started.clear()
+        started.clear()
 
-    for stmt in _copies_first(body):
+    for stmt in body:
         straight = isinstance(stmt, Parallel) or not (visit.bodies(stmt) or stmt.synchronizes or isinstance(stmt, Jump))
         if started and (not straight or isinstance(stmt, Commit | Wait) or Uses.of(started).conflicts(Uses.of(stmt))):
             finish()
-        if _is_plain_copy(stmt):
+        if isinstance(stmt, Copy) and _can_be_asynchronous(stmt):
             started.append(stmt)
             result.append(Async("load", (stmt,), loc=stmt.loc))
         elif isinstance(stmt, Async | Parallel) or (isinstance(stmt, Threads) and stmt.producer):
             result.append(stmt)
         else:
-            result.append(visit.map_bodies(stmt, _with_late_waits))
+            within = functools.partial(_with_late_waits, threads=threads, repeats=repeats or isinstance(stmt, For))
+            result.append(visit.map_bodies(stmt, within))
     finish()
     return tuple(result)
 
 
-def _copies_first(body: Body) -> Body:
-    """In a run of loads, start the asynchronous ones before those that the threads have to wait for."""
-    result: list[Stmt] = []
-    for stmt in body:
-        at = len(result)
-        while at and _is_plain_copy(stmt) and not _is_plain_copy(earlier := result[at - 1]):
-            if not prefetch.loaded_buffer(earlier) or Uses.of(earlier).conflicts(Uses.of(stmt)):
-                break
-            at -= 1
-        result.insert(at, stmt)
-    return tuple(result)
-
-
-def _is_plain_copy(copy: Stmt) -> TypeGuard[Copy]:
-    """Whether a statement can be asynchronous."""
-    if not isinstance(copy, Copy):
-        return False
+def _can_be_asynchronous(copy: Copy) -> bool:
     src, dst = copy.src.buffer, copy.dst.buffer
     return (src.scope, dst.scope) == (Scope.GLOBAL, Scope.SHARED) and src.dtype == dst.dtype and not copy.combine
