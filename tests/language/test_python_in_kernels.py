@@ -212,6 +212,10 @@ def test_a_number_may_take_the_name_of_a_buffer_that_its_loop_reads():
             if i % 2:
                 X = Y[i] * 10
                 Y[i] = X
+            else:
+                variable = T.alloc_var("int32", -i)
+                X = variable
+                Y[i] = X
 
     def element(X, Y):
         for i in range(2):
@@ -223,7 +227,7 @@ def test_a_number_may_take_the_name_of_a_buffer_that_its_loop_reads():
             X = X[i] + 1
         Y[0] = X  # here
 
-    assert outcome(body) == [0, 10, 2, 30, 4, 50, 6, 70]
+    assert outcome(body) == [0, 10, -2, 30, -4, 50, -6, 70]
     for mistake in (element, afterwards):
         with refused("cannot carry a value"):
             around(mistake)

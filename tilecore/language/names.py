@@ -53,8 +53,12 @@ def _varies(value: Any) -> bool:
 
 
 def _shadows(earlier: Any, value: Any) -> bool:
-    """A computed number cannot stand where a buffer was read, so the next trip of a loop can only mean the buffer."""
-    return isinstance(earlier, Array) and type(value) is Value
+    """A number cannot stand where a buffer was read, so the next trip of a loop can only mean the buffer.
+
+    An element of an array can: it is also the corner of a tile.
+    """
+    is_corner = isinstance(value, Element) and bool(value.indices)
+    return isinstance(earlier, Array) and isinstance(value, Value) and not is_corner
 
 
 def _refusal(name: str, rebound: Loc, where: str) -> TileError:
