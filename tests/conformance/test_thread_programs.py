@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from machines import ints, same
 
+import tilecore
 import tilecore.language as T
 
 
@@ -181,3 +182,20 @@ def test_threads_that_take_one_branch_stay_in_step_through_shared_memory(machine
     for k in range(3):
         s = np.where(taken & ((far + k) % 4 != 0), s + np.roll(s, -33 - k), s)
     same(machine.run(main, x, out_idx=1), np.where(taken, s, s[::-1] - 1))
+
+
+@pytest.mark.parametrize("target", ["interp", "cuda-sim:sm_90a"])
+def test_a_sure_zero_masks_an_uninitialised_value(target):
+    @T.prim_func
+    def main(Mask: T.Tensor((32,), "int32"), Y: T.Tensor((2, 32), "int32")):
+        with T.Kernel(1, threads=32):
+            half, tx = T.alloc_shared((32,), "int32"), T.get_thread_binding()
+            if tx < 16:
+                half[tx] = 7
+            Y[0, tx] = Mask[tx] & half[tx]
+            Y[1, tx] = half[tx] & Mask[tx]
+
+    kernel, mask = tilecore.compile(main, [1], target), np.repeat(np.int32([5, 0]), 16)
+    same(kernel(mask), [mask, mask])
+    with pytest.raises(tilecore.TileError, match="half"):
+        kernel(np.full(32, 5, "int32"))

@@ -66,6 +66,11 @@ def apply(name: str, args: Sequence[Value], source: DType, result: DType) -> Val
         condition, *sides = args
         doubt = np.where(condition.data, *(DOUBT.type(0) if side.doubt is None else side.doubt for side in sides))
         return value.doubting(condition.doubt, doubt)
+    if doubts and name == "bit_and":  # a sure zero masks the other side
+        doubt = functools.reduce(np.maximum, doubts)
+        for arg in args:
+            doubt = np.where((arg.data == 0) & (arg.doubt is None or arg.doubt == 0), DOUBT.type(0), doubt)
+        return value.doubting(doubt)
     return value.doubting(*doubts) if doubts else value
 
 

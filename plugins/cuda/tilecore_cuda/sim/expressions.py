@@ -190,6 +190,8 @@ class Expressions:
                 return self._select(a, build.TRUE, b)
             case Op("select", args):
                 return self._select(*args)
+            case Op("bit_and", args) if not any(isinstance(arg, Const) for arg in args):
+                return _masking([self._closure(arg) for arg in args])
             case Op(_, args):
                 operands = [self._closure(arg) for arg in args]
                 return _short_cut(expr, operands) or _by_table(expr, operands)
@@ -282,6 +284,26 @@ def _remembering(expr: Expr, evaluate: Evaluate) -> Evaluate:
         return known[expr]
 
     return once
+
+
+def _masking(operands: list[Evaluate]) -> Evaluate:
+    """A bitwise and, in which a sure zero masks any doubt of the other side."""
+
+    def apply(strand: Strand) -> Value:
+        before, values, doubts = strand.doubt, [], []
+        for operand in operands:
+            strand.doubt = None
+            values.append(operand(strand))
+            doubts.append(strand.doubt)
+        strand.doubt = before
+        for doubt, other, other_doubt in zip(doubts, values[::-1], doubts[::-1], strict=True):
+            if doubt is not None:
+                is_masked = (other == 0) & (other_doubt is None or other_doubt == 0)
+                strand.suspect(np.where(is_masked, np.uint8(0), doubt))
+        result: Value = values[0] & values[1]
+        return result
+
+    return apply
 
 
 def _by_table(op: Op, operands: list[Evaluate]) -> Evaluate:
