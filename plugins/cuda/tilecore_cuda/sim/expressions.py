@@ -290,7 +290,8 @@ def _masking(operands: list[Evaluate]) -> Evaluate:
     """A bitwise and, in which a sure zero masks any doubt of the other side."""
 
     def apply(strand: Strand) -> Value:
-        before, values, doubts = strand.doubt, [], []
+        before, values = strand.doubt, []
+        doubts: list[Array | None] = []
         for operand in operands:
             strand.doubt = None
             values.append(operand(strand))
