@@ -127,7 +127,7 @@ def choices(kernel):
 def _few_resident_blocks():
     """So few that the loops of a persistent grid go round, however small it is. They make whole clusters."""
     name = "tilecore_cuda.runtime.function.Function._count_resident"
-    return mock.patch(name, lambda function, device: max(math.prod(function._cluster), 2))
+    return mock.patch(name, lambda function, handle: max(math.prod(function._cluster), 2))
 
 
 @functools.lru_cache(maxsize=1)

@@ -35,8 +35,7 @@ def entry(bind: Binder, launcher: Launcher) -> Callable[..., Any]:
 
     def portable(*args: Any, **keywords: Any) -> Any:
         call = bind(args, keywords)
-        launcher.run(call)
-        kind = (call.device, *map(type, args))
+        kind = (launcher.run(call), call.device, *map(type, args))
         counts[kind] += 1
         if counts[kind] == CALLS_BEFORE_NATIVE:
             with forking.postponed(), lock.held(), contextlib.suppress(NotNative):

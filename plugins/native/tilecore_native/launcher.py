@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn, Protocol
 
 from tilecore.ir import Buffer, Var
@@ -29,7 +29,8 @@ _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.py_ob
 class Launcher(Protocol):
     """How a backend starts a kernel, once a call is checked and its outputs exist."""
 
-    def run(self, call: Call) -> None: ...
+    def run(self, call: Call) -> Hashable:
+        """Start the kernel. Calls for which this returns different values each get native code of their own."""
 
     def emit(self, code: Emitter, call: Call) -> str:
         """Write native code that does what `run` does for calls like this one, and return its i64 status."""

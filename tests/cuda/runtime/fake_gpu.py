@@ -1,18 +1,37 @@
 """The Python side of fake_driver.c: its records, and host arrays that claim to be on a GPU."""
 
+import contextlib
 import ctypes
 import functools
 import json
+import pathlib
+import shutil
+import subprocess
 
 import numpy as np
 
 from tilecore_native import arrays, dlpack
+
+GREEN_STREAM = 0x1000
+
+
+def build(folder):
+    """The path of the fake, built in a folder, or None where there is no C compiler or no cuda.h."""
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    if not (headers := find_nvidia_header_directory("cudart")) or not shutil.which("cc"):
+        return None
+    source, library = pathlib.Path(__file__).with_name("fake_driver.c"), pathlib.Path(folder, "libcuda.so.1")
+    options = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-I", headers]
+    subprocess.run(["cc", *options, source, "-o", library], check=True)
+    return str(library)
 
 
 @functools.cache
 def driver():
     library = ctypes.CDLL("libcuda.so.1")
     library.take_launches.restype = ctypes.c_char_p
+    library.context_at.restype = ctypes.c_void_p
     return library
 
 
@@ -28,6 +47,21 @@ def launches():
 
 def counter(name):
     return ctypes.c_int.in_dll(driver(), name)
+
+
+def make_current(number):
+    """Contexts 0 and 1 are the devices' primary ones, and 2 and 3 are green."""
+    driver().cuCtxSetCurrent(ctypes.c_void_p(driver().context_at(number)))
+
+
+@contextlib.contextmanager
+def capture(stream=77):
+    streams[0] = counter("capturing").value = stream
+    try:
+        yield
+    finally:
+        streams[0] = counter("capturing").value = 0
+    assert counter("spoilt_captures").value == 0
 
 
 class Plain:

@@ -1,15 +1,14 @@
-"""What the CUDA runtime asks of the driver, through the real cuda-python and the native launcher alike."""
+"""What the CUDA runtime asks of the driver, from Python and from the native launcher alike."""
 
+import gc
 import multiprocessing
-import pathlib
-import shutil
 import struct
-import subprocess
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from unittest import mock
 
 import fake_gpu
 import pytest
-from fake_gpu import Array, Plain, counter, launches
+from fake_gpu import GREEN_STREAM, Array, Plain, counter, launches
 from native.handmade import signature, size, tensor, went_native
 
 from tilecore.backend import Artifact, Binary, Source
@@ -19,7 +18,7 @@ from tilecore.ir import build
 from tilecore_cuda import runtime
 from tilecore_cuda.isa import TensorMap
 from tilecore_cuda.plan import LaunchPlan
-from tilecore_cuda.runtime import driver
+from tilecore_cuda.runtime import contexts, driver
 
 n = size("n")
 X, Y = tensor("X", (n, 8)), tensor("Y", (n, 8))
@@ -29,7 +28,8 @@ def plan(symbol, args, grid=(n,), when=build.TRUE, shared=0, **options):
     return LaunchPlan(symbol, tuple(args), build.shape_of(grid), 128, shared, when, **options)
 
 
-def load(calling, *plans, cubin=b"any"):
+def load(calling, *plans, cubin=None):
+    cubin = cubin or " ".join(each.symbol for each in plans).encode()
     return runtime.load(Artifact(Target("cuda", "sm_90a"), calling, Source("", plans), Binary(cubin)))
 
 
@@ -44,7 +44,7 @@ def both_ways(kernel, *args):
 
 def the_device_is_usable_and_knows_its_architecture():
     assert runtime.is_usable() and runtime.device_arch() == "sm_90a"
-    with driver.using(1):
+    with contexts.using(1):
         assert runtime.device_arch() == "sm_80"
 
 
@@ -175,8 +175,98 @@ def the_drivers_refusals_are_explained():
         assert went_native(kernel, Array((1, 8)))
 
 
+def a_call_stays_in_the_callers_context_and_fits_its_grid_to_it():
+    room, x = size("room"), Array((5, 8))
+    plans = plan("a_", (), (room,), resident=room), plan("b_", (), (room,), resident=room, cluster=(4,))
+    kernel = load(signature(X), *plans)
+    # The current context and stream; the green context that must run the launches, and their grids.
+    cases = [(0, 0, None, [264, 240]), (2, 0, 0, [32, 32]), (3, 0, 1, [64, 64]), (0, GREEN_STREAM + 1, 1, [64, 64])]
+    cases += [(2, GREEN_STREAM, 0, [32, 32]), (2, 16, None, [264, 240]), (0, 16, None, [264, 240])]
+    for context, fake_gpu.streams[0], green, grids in cases * 2:  # the second time, every native launcher exists
+        fake_gpu.make_current(context)
+        found = both_ways(kernel, x)
+        assert [(each.get("green"), each["grid"][0]) for each in found] == [(green, grid) for grid in grids]
+        assert driver.call("cuCtxGetCurrent") == fake_gpu.driver().context_at(context)
+
+    fake_gpu.make_current(2)
+    fake_gpu.streams[0], counter("green_sizes").value = 0, 8  # another green context, with the same handle
+    assert both_ways(kernel, x)[0]["grid"][0] == 16
+    counter("green_sizes").value = 16
+    kernel(Array((5, 8), device=1))
+    assert {(each["device"], each.get("green")) for each in launches()} == {(1, None)}
+
+
+def a_driver_from_before_green_contexts_serves():
+    counter("version").value, fake_gpu.streams[0] = 12020, 16
+    driver.version.cache_clear()
+    try:
+        assert both_ways(load(signature(X), plan("k_", ())), Array((5, 8)))[0]["stream"] == 16
+    finally:
+        counter("version").value = 13000
+        driver.version.cache_clear()
+
+
+def a_grid_that_synchronises_is_refused_where_it_cannot_all_run():
+    kernel = load(signature(X), plan("first_", ()), plan("sync_", (), (n, 2), cooperative=True))
+    both_ways(kernel, Array((132, 8)))
+    fake_gpu.make_current(2)
+    both_ways(kernel, Array((16, 8)))
+    with pytest.raises(ArgumentError, match=r"all 34 blocks .* only 32 fit on the 16 multiprocessors of a green"):
+        kernel(Array((17, 8)))
+    assert launches() == []
+
+
+def an_empty_tensor_met_under_capture_gets_zeros_in_the_stream():
+    A, B = (tensor(name, (n, 64), "float16") for name in "AB")
+    maps = [TensorMap(each, (build.const(64), n), (build.const(128),), (64, 32), 128) for each in (A, B)]
+    kernel = load(signature(A, B, written=[B]), plan("k_mm", maps, (1,)))
+    with fake_gpu.capture(77):
+        kernel(Array((0, 64), "float16"), Array((0, 64), "float16"))
+    [launch] = launches()
+    assert counter("zeroed_on").value == 77 and launch["args"][1][1] - launch["args"][0][1] == 128
+
+
+def libraries_after_a_load():
+    gc.collect()
+    load(signature(X), plan("k_", ()), cubin=b"probe")(Array((1, 8)))
+    return counter("libraries").value
+
+
+def the_code_of_dead_kernels_is_unloaded():
+    before, x = libraries_after_a_load(), Array((3, 8))
+    kernels = [load(signature(X), plan("k_", ()), cubin=b"%d" % (number // 2)) for number in range(10)]
+    assert all(went_native(kernel, x) for kernel in kernels)
+    assert libraries_after_a_load() == before + 5
+    del kernels[1:]
+    assert libraries_after_a_load() == before + 1
+    assert went_native(kernels[0], x)
+
+
+def captured_code_stays_and_nothing_is_unloaded_under_capture():
+    before, x = libraries_after_a_load(), Array((3, 8))
+    fresh, warm, dying = (load(signature(X), plan("k_", ()), cubin=name) for name in (b"fresh", b"warm", b"dying"))
+    fake_gpu.streams[0] = 77
+    assert went_native(warm, x) and went_native(dying, x)
+    with fake_gpu.capture(77):
+        del dying
+        gc.collect()
+        fresh(x), warm(x)
+        with mock.patch.object(contexts.Place, "of", side_effect=AssertionError):
+            warm(x)  # it is pinned, so native code takes the call
+    del fresh, warm
+    assert libraries_after_a_load() == before + 2
+
+
+def kernels_that_share_a_cubin_keep_their_shared_memory():
+    large, small = (load(signature(X), plan("k_", (), shared=size), cubin=b"same") for size in (200_000, 60_000))
+    for kernel in (large, small, large):
+        kernel(Array((1, 8)))
+    assert [each["shared"] for each in launches()] == [200_000, 60_000, 200_000]
+
+
 def run(case):
-    driver.call("cuCtxSetCurrent", driver.context(0))
+    fake_gpu.make_current(0)
+    fake_gpu.streams[0] = 0
     launches()
     try:
         case()
@@ -187,18 +277,9 @@ def run(case):
 @pytest.fixture(scope="module")
 def process(tmp_path_factory):
     """A process of its own has the fake, so that no other test believes in a GPU."""
-    from cuda.pathfinder import find_nvidia_header_directory
-
-    if not (headers := find_nvidia_header_directory("cudart")) or not shutil.which("cc"):
+    if not (library := fake_gpu.build(tmp_path_factory.mktemp("driver"))):
         pytest.skip("needs a C compiler and cuda.h")
-    library, source = (
-        tmp_path_factory.mktemp("driver") / "libcuda.so.1",
-        pathlib.Path(__file__).with_name("fake_driver.c"),
-    )
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-I", headers, source, "-o", library], check=True
-    )
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), fake_gpu.install, (str(library),)) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), fake_gpu.install, (library,)) as pool:
         yield pool
 
 
@@ -216,6 +297,13 @@ def process(tmp_path_factory):
         an_array_without_the_c_interface_takes_the_default_stream,
         a_refused_call_launches_nothing,
         the_drivers_refusals_are_explained,
+        a_call_stays_in_the_callers_context_and_fits_its_grid_to_it,
+        a_driver_from_before_green_contexts_serves,
+        a_grid_that_synchronises_is_refused_where_it_cannot_all_run,
+        an_empty_tensor_met_under_capture_gets_zeros_in_the_stream,
+        the_code_of_dead_kernels_is_unloaded,
+        captured_code_stays_and_nothing_is_unloaded_under_capture,
+        kernels_that_share_a_cubin_keep_their_shared_memory,
     ],
 )
 def test_that(process, case):

@@ -1,17 +1,66 @@
-"""The CUDA driver, through cuda-python: starting it, its errors, and what it holds for each device."""
+"""The CUDA driver, through ctypes: starting it, calling it, and its errors.
+
+Calling the driver's library directly ties tilecore to no release of cuda-bindings, which torch pins. Handles and
+addresses are plain integers.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
+import enum
 import functools
-import weakref
-from collections.abc import Iterator
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from tilecore.errors import TileError
 
+OLDEST = 12000  # the first release with libraries, which are loaded once for all contexts
 _NO_GPU = 'To run without a GPU, use the target "cpu" or "cuda-sim".'
+_HANDLE = c_uint64
+_NEW_HANDLE, _NEW_INT, _NEW_TEXT = _RESULTS = POINTER(_HANDLE), POINTER(c_int), POINTER(c_char_p)
+#: The parameters of each function, by the name that the library exports. Those in `_RESULTS` are written to.
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "cuInit": (c_uint,),
+    "cuDriverGetVersion": (_NEW_INT,),
+    "cuGetErrorName": (c_int, _NEW_TEXT),
+    "cuGetErrorString": (c_int, _NEW_TEXT),
+    "cuDeviceGetCount": (_NEW_INT,),
+    "cuDeviceGet": (_NEW_INT, c_int),
+    "cuDeviceGetAttribute": (_NEW_INT, c_int, c_int),
+    "cuDevicePrimaryCtxRetain": (_NEW_HANDLE, c_int),
+    "cuCtxGetCurrent": (_NEW_HANDLE,),
+    "cuCtxGetDevice": (_NEW_INT,),
+    "cuCtxPushCurrent_v2": (_HANDLE,),
+    "cuCtxPopCurrent_v2": (_NEW_HANDLE,),
+    "cuCtxFromGreenCtx": (_NEW_HANDLE, _HANDLE),
+    "cuGreenCtxGetDevResource": (_HANDLE, c_void_p, c_int),
+    "cuStreamGetCtx": (_HANDLE, _NEW_HANDLE),
+    "cuStreamGetCtx_v2": (_HANDLE, _NEW_HANDLE, _NEW_HANDLE),
+    "cuStreamIsCapturing": (_HANDLE, _NEW_INT),
+    "cuStreamSynchronize": (_HANDLE,),
+    "cuThreadExchangeStreamCaptureMode": (c_void_p,),
+    "cuMemAllocAsync": (_NEW_HANDLE, c_size_t, _HANDLE),
+    "cuMemFreeAsync": (_HANDLE, _HANDLE),
+    "cuMemsetD8Async": (_HANDLE, ctypes.c_ubyte, c_size_t, _HANDLE),
+    "cuLibraryLoadData": (_NEW_HANDLE, c_char_p, c_void_p, c_void_p, c_uint, c_void_p, c_void_p, c_uint),
+    "cuLibraryUnload": (_HANDLE,),
+    "cuLibraryGetKernel": (_NEW_HANDLE, _HANDLE, c_char_p),
+    "cuKernelGetFunction": (_NEW_HANDLE, _HANDLE),
+    "cuKernelSetAttribute": (c_int, c_int, _HANDLE, c_int),
+    "cuOccupancyMaxActiveBlocksPerMultiprocessor": (_NEW_INT, _HANDLE, c_int, c_size_t),
+    "cuOccupancyMaxActiveClusters": (_NEW_INT, _HANDLE, c_void_p),
+    "cuTensorMapEncodeTiled": (c_void_p, c_int, c_uint, _HANDLE, *[c_void_p] * 4, *[c_int] * 4),
+    "cuLaunchKernelEx": (c_void_p, _HANDLE, c_void_p, c_void_p),
+}
+
+
+class Attribute(enum.IntEnum):
+    """The values of `CUdevice_attribute` that are asked for."""
+
+    MULTIPROCESSOR_COUNT = 16
+    COMPUTE_CAPABILITY_MAJOR = 75
+    COMPUTE_CAPABILITY_MINOR = 76
+    MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
 
 
 class DriverError(TileError):
@@ -20,107 +69,84 @@ class DriverError(TileError):
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """The driver's own functions, for native code to call."""
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError as error:
-        raise TileError(f"no NVIDIA driver was found ({error}). Install release 580 or later. {_NO_GPU}") from None
+        raise TileError(f"no NVIDIA driver was found ({error}). Install release 525 or later. {_NO_GPU}") from None
 
 
 @functools.cache
-def api() -> Any:
-    """`cuda.bindings.driver`, started."""
-    library()
-    try:
-        from cuda.bindings import driver
-    except ImportError as error:
-        raise TileError("running on a GPU needs cuda-python: `pip install cuda-python`") from error
-    (status,) = driver.cuInit(0)
-    if status:
-        raise TileError(f"no NVIDIA GPU can be used: the driver reports {status.name}. {_NO_GPU}")
-    return driver
+def function(name: str) -> Any:
+    """A driver function. It returns a status, which is zero for success."""
+    return ctypes.CFUNCTYPE(c_int, *_FUNCTIONS[name])((name, library()))
 
 
-def error(status: int, doing: str) -> DriverError:
-    (_, name), (_, text) = (ask(api().CUresult(status)) for ask in (api().cuGetErrorName, api().cuGetErrorString))
-    return DriverError(f"{doing} failed: {(text or b'unknown error').decode()} ({(name or b'').decode() or status})")
+def _invoke(name: str, *args: Any) -> tuple[int, list[Any]]:
+    given = iter(args)
+    places = [kind._type_() if kind in _RESULTS else next(given) for kind in _FUNCTIONS[name]]
+    status = function(name)(*places)
+    return status, [place.value for place, kind in zip(places, _FUNCTIONS[name], strict=True) if kind in _RESULTS]
 
 
 def call(name: str, *args: Any) -> Any:
-    """The result, if any, of a driver function that must succeed."""
-    status, *results = getattr(api(), name)(*args)
+    """Call a function that must succeed, leaving out the parameters that it writes. Returns that one, or a list."""
+    status, results = _invoke(name, *args)
     if status:
         raise error(status, name)
-    return results[0] if results else None
+    return results[0] if len(results) == 1 else results
+
+
+def _describe(status: int) -> str:
+    (_, [name]), (_, [text]) = (_invoke(ask, status) for ask in ("cuGetErrorName", "cuGetErrorString"))
+    return f"{(text or b'unknown error').decode()} ({(name or b'').decode() or status})"
+
+
+def error(status: int, doing: str) -> DriverError:
+    return DriverError(f"{doing} failed: {_describe(status)}")
+
+
+@functools.cache
+def version() -> int:
+    """The newest CUDA that the driver runs, such as 12080 for 12.8. Asking does not start the driver."""
+    return int(call("cuDriverGetVersion"))
+
+
+@functools.cache
+def start() -> None:
+    if version() < OLDEST:
+        raise TileError(f"the NVIDIA driver is older than CUDA 12. Install release 525 or later. {_NO_GPU}")
+    if status := function("cuInit")(0):
+        raise TileError(f"no NVIDIA GPU can be used: the driver reports {_describe(status)}. {_NO_GPU}")
 
 
 def is_usable() -> bool:
     try:
+        start()
         return bool(call("cuDeviceGetCount"))
     except TileError:
         return False
 
 
 def current_device() -> int:
-    return int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0
+    start()
+    return int(call("cuCtxGetDevice")) if call("cuCtxGetCurrent") else 0
 
 
-def attribute(device: int, name: str) -> int:
-    which = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+@functools.cache
+def attribute(device: int, which: Attribute) -> int:
+    start()
     return int(call("cuDeviceGetAttribute", which, call("cuDeviceGet", device)))
 
 
 def device_arch(device: int | None = None) -> str:
     """The architecture to compile for, such as "sm_90a". The default is the current device."""
     device = current_device() if device is None else device
-    major, minor = (attribute(device, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
-    return f"sm_{major}{minor}{'a' if major == 9 else ''}"
+    major = attribute(device, Attribute.COMPUTE_CAPABILITY_MAJOR)
+    return f"sm_{major}{attribute(device, Attribute.COMPUTE_CAPABILITY_MINOR)}{'a' if major == 9 else ''}"
 
 
 def multiprocessors(arch: str) -> int | None:
     """How many the current device has, if it is of this architecture. It never starts the driver just to ask."""
-    if not api.cache_info().currsize or not is_usable() or device_arch() != arch:
+    if not start.cache_info().currsize or not is_usable() or device_arch() != arch:
         return None
-    return attribute(current_device(), "MULTIPROCESSOR_COUNT")
-
-
-@functools.cache
-def context(device: int) -> Any:
-    """A device's primary context, which torch and CuPy use too."""
-    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device))
-
-
-@contextlib.contextmanager
-def using(device: int) -> Iterator[None]:
-    """Work on a device, and then leave the thread's current one as it was."""
-    if int(call("cuCtxGetCurrent")) == int(context(device)):
-        yield
-        return
-    call("cuCtxPushCurrent", context(device))
-    try:
-        yield
-    finally:
-        api().cuCtxPopCurrent()
-
-
-class _Allocation:
-    """Memory that is given back once this object is gone."""
-
-
-def allocate(size: int, device: int, stream: int) -> tuple[int, object]:
-    """The address and owner of memory that is taken and freed in a stream's order, which a graph can capture."""
-
-    def free() -> None:
-        with using(device):
-            api().cuMemFreeAsync(address, stream)
-
-    with using(device):
-        address, owner = int(call("cuMemAllocAsync", max(size, 1), stream)), _Allocation()
-    weakref.finalize(owner, free)
-    return address, owner
-
-
-@functools.cache
-def module(cubin: bytes, device: int) -> Any:
-    """A cubin, loaded on the device in use. It is never unloaded, since a captured graph may outlive its kernel."""
-    return call("cuModuleLoadData", cubin)
+    return attribute(current_device(), Attribute.MULTIPROCESSOR_COUNT)

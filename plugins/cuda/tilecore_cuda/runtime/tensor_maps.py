@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from tilecore.ir import Expr, build
@@ -15,6 +16,9 @@ from tilecore_native.binding import word_of
 from tilecore_native.emitter import Emitter, address_of
 
 SIZE = 128
+#: No descriptor may have an extent of zero, so an empty tensor is described as one element of some zeros. Loads read
+#: their first half, and stores go to the second.
+STAND_IN_BYTES = 256
 # The driver's numbers. A type matters only to a store that adds; any other moves as unsigned items of its size.
 _TYPES = {"int32": 3, "int64": 5, "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}
 _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}
@@ -23,53 +27,39 @@ _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 _LEAST_STRIDE = 16
 
 
-@functools.cache
-def _nowhere(device: int, written: bool) -> int:
-    """Zeros, to stand for an empty tensor: no descriptor may have an extent of zero. Stores get bytes of their own."""
-    memory = driver.call("cuMemAlloc", _LEAST_STRIDE)
-    driver.call("cuMemsetD8", memory, 0, _LEAST_STRIDE)
-    driver.call("cuStreamSynchronize", 0)
-    return int(memory)
-
-
 def _stride(extent: Expr, stride: Expr) -> Expr:
     """An axis with one element may have any stride, but the driver checks it all the same."""
     return build.select(build.eq(extent, 1), _LEAST_STRIDE, build.cast(stride, INT64))
 
 
 class Encoder:
-    """Makes the descriptors of one `TensorMap` on one device."""
+    """Makes the descriptors of one `TensorMap`."""
 
-    def __init__(self, spec: TensorMap, device: int, written: bool) -> None:
-        self._spec, self._device, self._written = spec, device, written
+    def __init__(self, spec: TensorMap, written: bool) -> None:
+        self._spec, self._written = spec, written
         self._type = _TYPES.get(spec.tensor.dtype, _UNSIGNED[spec.tensor.dtype.bytes])
         self._rank = len(spec.shape)
         self._geometry = (*spec.shape, *map(_stride, spec.shape[1:], spec.strides))
         self._evaluate = host.tuple_evaluator(self._geometry)
         self._encoded = functools.lru_cache(maxsize=16)(self._encode)
 
-    def descriptor(self, values: host.Values) -> Any:
+    def descriptor(self, values: host.Values, zeros: Callable[[], int]) -> Any:
         address, geometry = word_of(self._spec.tensor, values), self._evaluate(values)
         if not address or min(geometry[: self._rank]) <= 0:
-            address = _nowhere(self._device, self._written)
+            address = zeros() + (STAND_IN_BYTES // 2 if self._written else 0)
             geometry = (1,) * self._rank + (_LEAST_STRIDE,) * (self._rank - 1)
         return self._encoded(address, geometry)
 
     def _encode(self, address: int, geometry: tuple[int, ...]) -> Any:
-        api, rank, box = driver.api(), self._rank, self._spec.box
+        rank, box = self._rank, self._spec.box
         shape, strides = geometry[:rank], geometry[rank:]
-        status, descriptor = api.cuTensorMapEncodeTiled(
-            api.CUtensorMapDataType(self._type),
-            rank,
-            address,
-            [api.cuuint64_t(extent) for extent in shape],
-            [api.cuuint64_t(stride) for stride in (*strides, 0)],  # never an empty list, which would be null
-            [api.cuuint32_t(extent) for extent in box],
-            [api.cuuint32_t(1) for _ in box],
-            api.CUtensorMapInterleave(_NO_INTERLEAVE),
-            api.CUtensorMapSwizzle(_SWIZZLES[self._spec.swizzle]),
-            api.CUtensorMapL2promotion(_PROMOTE_128_BYTES),
-            api.CUtensorMapFloatOOBfill(_FILL_WITH_ZEROS),
+        memory, wide, narrow = bytearray(2 * SIZE), ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
+        aligned = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % SIZE
+        descriptor = (ctypes.c_char * SIZE).from_buffer(memory, aligned)
+        status = driver.function("cuTensorMapEncodeTiled")(
+            *(descriptor, self._type, rank, address),
+            *(wide(*shape), wide(*strides), narrow(*box), narrow(*[1] * rank)),
+            *(_NO_INTERLEAVE, _SWIZZLES[self._spec.swizzle], _PROMOTE_128_BYTES, _FILL_WITH_ZEROS),
         )
         if status:
             layout = f"address {address:#x}, extents {shape}, strides of {strides} bytes, box {box}"
@@ -101,5 +91,5 @@ class Encoder:
         lists = [f"ptr {each}" for each in (geometry, code.at(geometry, 8 * self._rank), box, steps)]
         modes = [f"i32 {mode}" for mode in (_NO_INTERLEAVE, _SWIZZLES[self._spec.swizzle], _PROMOTE_128_BYTES)]
         head = (f"ptr {descriptor}", f"i32 {self._type}", f"i32 {self._rank}", f"i64 {address}")
-        encode = address_of(driver.library().cuTensorMapEncodeTiled)
+        encode = address_of(driver.function("cuTensorMapEncodeTiled"))
         return code.call("i32", encode, *head, *lists, *modes, f"i32 {_FILL_WITH_ZEROS}")
