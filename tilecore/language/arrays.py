@@ -6,6 +6,8 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
+
 from tilecore import ir
 from tilecore.errors import TileError
 from tilecore.ir import build, visit
@@ -305,11 +307,15 @@ def region(given: Any) -> ir.Region:
         raise TileError(f"expected a buffer or a part of one, but got {values.describe(given)}")
     tile = given.region
     if tile.buffer.scope is not ir.Scope.GLOBAL:
-        for axis, length in zip(tile.axes, tile.shape, strict=True):
-            end = (ir.static(tile.starts[axis]) or 0) + (ir.static(length) or 0)
-            if end > tile.buffer.dims[axis]:
-                raise TileError(f"{given} reaches {end} on axis {axis}, whose extent is {tile.buffer.dims[axis]}")
+        _require_inside(tile, given)
     return tile
+
+
+def _require_inside(tile: ir.Region, given: Slice) -> None:
+    for axis, length in zip(tile.axes, tile.shape, strict=True):
+        end = (ir.static(tile.starts[axis]) or 0) + (ir.static(length) or 0)
+        if end > tile.buffer.dims[axis]:
+            raise TileError(f"{given} reaches {end} on axis {axis}, whose extent is {tile.buffer.dims[axis]}")
 
 
 def on_chip_region(given: Any, user: str) -> ir.Region:
@@ -317,6 +323,9 @@ def on_chip_region(given: Any, user: str) -> ir.Region:
     tile = region(given)
     if tile.buffer.scope is ir.Scope.GLOBAL:
         raise TileError(f"{user} works on shared tiles and fragments; copy `{tile.buffer.name}` to one first")
+    if not tile.is_static:
+        tile = attrs.evolve(tile, shape=tuple(map(tracer.current().equalities.length, tile.shape)))
+        _require_inside(tile, given)
     if not tile.is_static:
         raise TileError(
             f"{user} needs tiles whose shape is known when the kernel is compiled, unlike {regions.show(tile)}"

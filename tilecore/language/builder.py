@@ -15,6 +15,7 @@ from tilecore.errors import Loc, TileError
 from tilecore.ir import build, visit
 from tilecore.ir.bounds import Bounds
 from tilecore.language import limits, overlaps
+from tilecore.language.equalities import Equalities
 from tilecore.language.side_effects import Watch, Watcher
 
 _USE_A_LOOP = "write a run-time loop, with `range` or T.serial"
@@ -128,6 +129,7 @@ class Builder:
         self._statements = self._steps = self._operations = 0
         #: The ranges of the integer variables, which tell where 32 bits are enough.
         self.bounds = Bounds()
+        self.equalities = Equalities()
         #: The Python function that is being traced: the kernel, or a macro.
         self.function: Any = None
         #: An error that the program may have caught, although Python itself would have raised none.
@@ -152,6 +154,8 @@ class Builder:
         if sum(1 for _ in self.block.outwards()) > limits.MAX_NESTING:
             raise TileError(f"run-time branches and loops are nested more than {limits.MAX_NESTING} deep")
         self.epoch += kind is not Kind.BRANCH
+        if kind is not Kind.BRANCH:
+            self.equalities.forget_variables()
         self.watch(self.function, None, self.root)
         return self.block
 
@@ -162,6 +166,7 @@ class Builder:
         if block.watch:
             block.watch.require_unchanged(self.loc)
         block.is_open, self.block = False, block.parent
+        self.equalities.forget_variables()
         return block.body
 
     def dissolve(self, block: Block) -> None:
@@ -263,6 +268,7 @@ class Builder:
         if not visit.bodies(stmt):
             self.declare(*(var for var in visit.bound(stmt) if var not in self._homes))
         self.epoch += not isinstance(stmt, ir.Let | ir.Assume)
+        self.equalities.note(stmt)
 
     def with_operands_read(self, stmt: ir.Stmt, operands: Iterable[ir.Expr]) -> Any:
         """The statement with these of its operands read here, once each."""
@@ -280,7 +286,10 @@ class Builder:
             raise TileError("a tensor's elements can be read only inside a `with T.Kernel(...)` block", loc)
         self._require_final([expr], loc)
         self.require_visible(expr)
-        return self._place(ir.Let(ir.Var(name, expr.dtype), expr, loc=loc), block, position)
+        let = ir.Let(ir.Var(name, expr.dtype), expr, loc=loc)
+        if block is self.block and position == len(block.stmts):
+            self.equalities.note(let)
+        return self._place(let, block, position)
 
     def defer(self, expr: ir.Expr, name: str, block: Block, position: int, loc: Loc) -> ir.Var:
         """As `snapshot`, but the binding is left out unless something uses the variable."""
