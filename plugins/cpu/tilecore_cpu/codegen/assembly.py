@@ -273,6 +273,12 @@ class Function:
         self.go(head, done)
         loop.state[:] = carried
 
+    def return_unless_zero(self, status: Value) -> None:
+        failed, passed = self.labels("failed", "passed")
+        self.branch(self.binary("icmp ne", status, 0), failed, passed)
+        self.line(f"ret {status}")
+        self.start(passed)
+
     @contextlib.contextmanager
     def counting(self, stop: Value | int, start: Value | None = None) -> Iterator[Value]:
         limit = constant(stop) if isinstance(stop, int) else stop

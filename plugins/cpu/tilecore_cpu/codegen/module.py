@@ -134,11 +134,8 @@ def _write_launch(entry: Frame, launch: Launch, task: Function, arena_bytes: int
     count = build.product(build.maximum(build.cast(extent, INT64), 0) for extent in launch.grid)
     blocks = entry.value(build.select(launch.when, build.cast(count, INT64), 0))
     cost = entry.value(build.cast(_cost(launch.body, entry.vars.keys()), INT64))
-    status = fn.external(pool.RUN, [Value(f"@{task.name}", "ptr"), _WORDS, blocks, constant(arena_bytes), cost], "i64")
-    failed, passed = fn.labels("failed", "passed")
-    fn.branch(fn.binary("icmp ne", status, 0), failed, passed)
-    fn.line(f"ret {status}")
-    fn.start(passed)
+    args = [Value(f"@{task.name}", "ptr"), _WORDS, blocks, constant(arena_bytes), cost]
+    fn.return_unless_zero(fn.external(pool.RUN, args, "i64"))
 
 
 def _cost(body: Body, known: Set[Var]) -> Expr:

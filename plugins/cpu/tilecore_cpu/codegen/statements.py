@@ -25,7 +25,7 @@ from tilecore.ir import (
     build,
 )
 from tilecore.ir.dtypes import FLOAT64, INT64
-from tilecore_cpu.codegen import atomics, gemm
+from tilecore_cpu.codegen import atomics, gemm, outlining
 from tilecore_cpu.codegen.assembly import Value, constant, constants, register_type
 from tilecore_cpu.codegen.frames import Frame, memory_type
 from tilecore_cpu.nodes import Lanes, Multiply, Prefetch, Transpose
@@ -41,9 +41,14 @@ class Writer:
         self.frame, self.function, self.failures = frame, frame.function, failures
 
     def body(self, body: Body) -> None:
-        for stmt in body:
-            self.frame.forget()
-            self._statement(stmt)
+        for part, is_outlined in outlining.parts(body) if self.frame.lane is None else [(body, False)]:
+            if is_outlined:
+                with outlining.outlined(self.frame, part) as inner:
+                    Writer(inner, self.failures).body(part)
+                continue
+            for stmt in part:
+                self.frame.forget()
+                self._statement(stmt)
 
     def _statement(self, stmt: Stmt) -> None:
         frame = self.frame

@@ -56,6 +56,8 @@ class Statements(Writer):
         super().__init__(kernel, launch, arithmetic, ctx)
         self.externs = externs
         self.declared: set[Buffer] = set()
+        #: Read-only tensors whose vectors are loaded by an instruction that the toolchain does not analyse.
+        self.loaded_explicitly: set[Buffer] = set()
         #: A bit for each thread that the chain of roles just printed has taken.
         self._taken = 0
 
@@ -154,7 +156,7 @@ class Statements(Writer):
         for piece in range(max(1, nbytes // 16)):
             dst, src = (self.pointer(place, vector) for place in (stmt.dst, stmt.src))
             dst, src = (infix(pointer, "+", piece) if piece else pointer for pointer in (dst, src))
-            src = prefix("*", src)
+            src = call("__ldg", src) if stmt.src.buffer.root in self.loaded_explicitly else prefix("*", src)
             if stmt.guard is not build.TRUE:
                 src = conditional(self.expr(stmt.guard), src, Code(f"{vector}{{}}"))
             is_wide = stmt.dst.buffer.scope is Scope.GLOBAL and nbytes >= 8
