@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tilecore.errors import TileError
 from tilecore.ir import Address, Assert, CallExtern, DType, Expr, Print
 from tilecore.ir.dtypes import BOOL, FLOAT64, HANDLE, INT64, UINT64
+from tilecore_cuda.c_types import C_INTEGERS, SHORTHANDS
 from tilecore_cuda.codegen.scalars import CTYPES, convert
 from tilecore_cuda.codegen.writer import Writer, stored_type
 from tilecore_passes.printing import Code, call, coerce, prefix, quote
@@ -16,7 +17,6 @@ from tilecore_passes.printing import Code, call, coerce, prefix, quote
 _FOREIGN = {"float16": "__half", "bfloat16": "__nv_bfloat16"}
 _FOREIGN |= {"float8_e4m3fn": "__nv_fp8_e4m3", "float8_e5m2": "__nv_fp8_e5m2"}
 
-_INTEGERS = {"8": "char", "16": "short", "32": "int", "64": "long long"}
 _TILELANG = "#include <tl_templates/cuda/common.h>"
 #: The functions of that header. A program may define its own instead.
 _HELPERS = ("smem_ptr_to_uint", "cast_smem_ptr_to_int", "__pack_half2", "__pack_nv_bfloat162")
@@ -25,11 +25,7 @@ _PROVIDED = {
     r"half": "#include <cuda_fp16.h>",
     r"bfloat16": "#include <cuda_bf16.h>",
     r"__nv_fp8": "#include <cuda_fp8.h>",
-    r"\bhalf_t\b": "using half_t = __half;",
-    r"\bbfloat16_t\b": "using bfloat16_t = __nv_bfloat16;",
-    r"\buint\b": "typedef unsigned uint;",
-    r"\bushort\b": "typedef unsigned short ushort;",
-    r"\bTL_DEVICE\b": "#define TL_DEVICE __device__ __forceinline__",
+    **{rf"\b{name}\b": definition for name, definition in SHORTHANDS.items()},
     r"\bu?int(8|16|32|64|ptr)_t\b": "#include <stdint.h>",
     r"\b(INFINITY|NAN|M_[A-Z\d_]+|std::)\b": "#include <cmath>",
     r"\bstd::(min|max|clamp)\b": "#include <algorithm>",
@@ -38,7 +34,6 @@ _PROVIDED = {
     r"\b(FLT|DBL)_[A-Z]+\b": "#include <cfloat>",
     r"\b(U?INT|U?L?LONG|SHRT)_M(AX|IN)\b": "#include <climits>",
     r"\bCUDART_": "#include <math_constants.h>",
-    r"\buchar\b": "typedef unsigned char uchar;",
     r"\b(TL_DEVICE_NOINLINE|fp8_e[45]_t)\b": _TILELANG,
 }
 _FUNCTION_NAME = re.compile(r"[A-Za-z_][\w:]*(<[\w:<>, *-]*>)?", re.ASCII)
@@ -106,7 +101,7 @@ def _declared_type(dtype: DType) -> str:
         return _FOREIGN.get(dtype, "void*")
     if dtype == BOOL or (dtype.is_float and dtype.bits >= 32):
         return CTYPES[dtype]
-    return f"{'signed' if dtype.kind == 'int' else 'unsigned'} {_INTEGERS[str(8 * dtype.bytes)]}"
+    return f"{'signed' if dtype.kind == 'int' else 'unsigned'} {C_INTEGERS[8 * dtype.bytes]}"
 
 
 def write_print(out: Writer, stmt: Print) -> None:

@@ -12,7 +12,7 @@ from tilecore.errors import TileError
 from tilecore.ir import Scope, build, elements
 from tilecore.ir.dtypes import INT32
 from tilecore.ir.simplify import Facts
-from tilecore.language.intrinsic import allocate, copy_statement, emit, expr, integer, launch
+from tilecore.language.intrinsic import copy_statement, emit, expr, integer, launch
 from tilecore_cuda import isa
 from tilecore_cuda.language import barriers, launches
 from tilecore_cuda.nodes import BulkLoad, Reserve
@@ -45,12 +45,8 @@ def _once(stmt: ir.Stmt) -> None:
 def _to_several(copy: ir.Copy, cluster_mask: Any) -> None:
     if (copy.src.buffer.scope, copy.dst.buffer.scope) != (Scope.GLOBAL, Scope.SHARED):
         raise TileError("T.copy_cluster with `cluster_mask` goes from a tensor to shared memory")
-    landed, phase = barriers.mbarrier_at(barriers.alloc_barrier(1)), allocate((), "int32", "local.var").buffer
-    launch().finishers.append(lambda body: (ir.Alloc(phase, build.ZERO), *ir.visit.rewrite(body, without_alloc)))
-
-    def without_alloc(stmt: ir.Stmt) -> ir.Body | None:
-        return () if stmt == ir.Alloc(phase) else None
-
+    landed, phase = barriers.mbarrier_at(barriers.alloc_barrier(1)), ir.Buffer("phase", (), INT32, Scope.LOCAL)
+    launch().finishers.append(lambda body: (ir.Alloc(phase, build.ZERO), *body))
     load = multicast(BulkLoad(copy, landed), cluster_mask)
     launches.cluster_sync()  # every block has then finished with what the tile held
     emit(load)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import zlib
 
-_INTEGER_TYPES = {8: "char", 16: "short", 32: "int", 64: "long long"}
+from tilecore_cuda.c_types import C_INTEGERS, SHORTHANDS
+
 _INTEGERS = [
     *(
         f"typedef signed {kind} int{bits}_t; typedef unsigned {kind} uint{bits}_t;\n"
         f"namespace std {{ using ::int{bits}_t; using ::uint{bits}_t; }}\n"
         f"#define INT{bits}_MAX {2 ** (bits - 1) - 1}\n#define INT{bits}_MIN (-INT{bits}_MAX - 1)\n"
         f"#define UINT{bits}_MAX {2**bits - 1}{'u' if bits >= 32 else ''}"
-        for bits, kind in _INTEGER_TYPES.items()
+        for bits, kind in C_INTEGERS.items()
     ),
     "typedef int64_t intptr_t; typedef uint64_t uintptr_t; namespace std { using ::intptr_t; using ::uintptr_t; }",
 ]
@@ -92,16 +93,13 @@ _BUILT_INS = [
 BUILT_INS = "tilecore_built_ins.h"
 
 #: The basics of TileLang's headers. Their GEMMs, copies and barriers belong to its compiler, and are left out.
-_TILELANG = """#include <stdint.h>
+_INCLUDES = """#include <stdint.h>
 #include <math.h>
 #include <cuda_fp16.h>
 #include <cuda_bf16.h>
 #include <cuda_fp8.h>
-#include <math_constants.h>
-#define TL_DEVICE __device__ __forceinline__
-#define TL_DEVICE_NOINLINE __device__ __noinline__
-typedef unsigned uint; typedef unsigned short ushort; typedef unsigned char uchar;
-using half_t = __half; using bfloat16_t = __nv_bfloat16;
+#include <math_constants.h>"""
+_HELPERS = """#define TL_DEVICE_NOINLINE __device__ __noinline__
 using fp8_e4_t = __nv_fp8_e4m3; using fp8_e5_t = __nv_fp8_e5m2;
 TL_DEVICE uint smem_ptr_to_uint(const void* place) { return __cvta_generic_to_shared(place); }
 TL_DEVICE uint cast_smem_ptr_to_int(const void* place) { return smem_ptr_to_uint(place); }
@@ -112,6 +110,7 @@ TL_DEVICE uint __pack_nv_bfloat162(bfloat16_t low, bfloat16_t high) {
   return __bfloat16_as_ushort(low) | (uint)__bfloat16_as_ushort(high) << 16;
 }
 TL_DEVICE uint __pack_half2(bfloat16_t low, bfloat16_t high) { return __pack_nv_bfloat162(low, high); }"""
+_TILELANG = [_INCLUDES, *SHORTHANDS.values(), _HELPERS]
 _TILELANG_NAMES = ("copy", "cuda_fp8", "debug", "gemm", "ldsm", "math", "reduce", "threadblock_swizzle")
 
 
@@ -123,5 +122,5 @@ def _guarded(lines: list[str]) -> str:
 
 
 #: By name, the headers that each compiler is given.
-FOR_NVCC = {f"tl_templates/cuda/{name}.h": _guarded([_TILELANG]) for name in ("common", *_TILELANG_NAMES)}
+FOR_NVCC = {f"tl_templates/cuda/{name}.h": _guarded(_TILELANG) for name in ("common", *_TILELANG_NAMES)}
 FOR_NVRTC = FOR_NVCC | {name: _guarded(lines) for name, lines in (_STANDARD | {BUILT_INS: _BUILT_INS}).items()}
