@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tilecore.context import Pass
 from tilecore_cuda.chip import SLOT_BYTES, Chip
+from tilecore_cuda.lower.convert_branches import ConvertBranches
 from tilecore_cuda.lower.lower_async import LowerAsync
 from tilecore_cuda.lower.lower_bulk_copies import LowerBulkCopies
 from tilecore_cuda.lower.lower_channels import LowerChannels
@@ -47,5 +48,5 @@ def passes_for(chip: Chip) -> tuple[Pass, ...]:
         *(SpecializeWarps(), PipelineLoads(chip.shared_bytes), OverlapProducts(), DeferStores(), QueueTiles()),
         *(LowerSplits(), BalanceRegisters(), MergeSharedMemory(chip.shared_bytes, SLOT_BYTES), PlaceFences()),
         *(PrefetchRows(), LowerChannels(), LowerBulkCopies(), LowerProducts(), UseMatrixMoves()),
-        *(VectorizeUpdates(chip.number), UnrollLoops(), LowerAsync(), PackPairs()),
+        *(VectorizeUpdates(chip.number), UnrollLoops(), LowerAsync(), ConvertBranches(), PackPairs()),
     )

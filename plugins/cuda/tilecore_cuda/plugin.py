@@ -30,7 +30,7 @@ _PASSES = (
     "merge-shared-memory", "place-fences", "place-barriers",
     "prefetch-rows", "lower-channels", "lower-bulk-copies", "lower-products", "use-matrix-moves",
     "lower-parallel", "vectorize", "unroll-loops", "lower-async", "guard-bounds", "flatten-buffers",
-    "pack-pairs", "lower-division",
+    "convert-branches", "pack-pairs", "lower-division",
 )  # fmt: skip
 
 

@@ -165,6 +165,38 @@ DEVICE void store_uint2(uint2* place, uint2 x) {
                :: "l"(__cvta_generic_to_global(place)), "r"(x.x), "r"(x.y) : "memory");
 }
 
+DEVICE u8 load_u8_if(bool guard, const u8* place) {
+  u16 x = 0;
+  asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.u8 %0, [%1]; }" : "+h"(x) : "l"(place), "r"((int)guard));
+  return x;
+}
+
+DEVICE u16 load_u16_if(bool guard, const u16* place) {
+  u16 x = 0;
+  asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.u16 %0, [%1]; }" : "+h"(x) : "l"(place), "r"((int)guard));
+  return x;
+}
+
+DEVICE u32 load_u32_if(bool guard, const u32* place) {
+  u32 x = 0;
+  asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.u32 %0, [%1]; }" : "+r"(x) : "l"(place), "r"((int)guard));
+  return x;
+}
+
+DEVICE uint2 load_uint2_if(bool guard, const uint2* place) {
+  uint2 x{};
+  asm("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.nc.v2.u32 {%0, %1}, [%2]; }"
+      : "+r"(x.x), "+r"(x.y) : "l"(place), "r"((int)guard));
+  return x;
+}
+
+DEVICE uint4 load_uint4_if(bool guard, const uint4* place) {
+  uint4 x{};
+  asm("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w) : "l"(place), "r"((int)guard));
+  return x;
+}
+
 DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"

@@ -75,8 +75,8 @@ def _function(out: Statements, symbol: str) -> tuple[str, LaunchPlan]:
     params += [f"const {CTYPES[var.dtype]} {out.name(var)}" for var in scalars]
     params += [f"const __grid_constant__ TensorMap {map_name(out, tensor_map)}" for tensor_map in maps]
 
-    if sum(isinstance(stmt, ir.Move) and stmt.src.buffer.root in constant for stmt in stmts) > _MANY_LOADS:
-        out.loaded_explicitly = constant
+    out.constant = constant
+    out.has_many_loads = sum(isinstance(s, ir.Move) and s.src.buffer.root in constant for s in stmts) > _MANY_LOADS
     out.function_body()
     body = out.take_lines()
     _write_prologue(out, [root for root in roots if root.scope is Scope.SHARED or root in made], "\n".join(body))

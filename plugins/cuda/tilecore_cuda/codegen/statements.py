@@ -13,7 +13,7 @@ from tilecore_cuda.codegen.atomics import write_atomic
 from tilecore_cuda.codegen.externs import Externs, write_assert, write_print
 from tilecore_cuda.codegen.instructions import write_instruction, write_named_barrier
 from tilecore_cuda.codegen.scalars import CTYPES, Arithmetic, convert, reinterpret, unsigned
-from tilecore_cuda.codegen.writer import Writer, is_variable, position, stored_type
+from tilecore_cuda.codegen.writer import Writer, is_harmless, is_variable, position, stored_type
 from tilecore_passes.printing import Code, call, coerce, conditional, infix, prefix
 
 _VECTORS = {1: "u8", 2: "u16", 4: "u32", 8: "uint2", 16: "uint4"}
@@ -56,8 +56,10 @@ class Statements(Writer):
         super().__init__(kernel, launch, arithmetic, ctx)
         self.externs = externs
         self.declared: set[Buffer] = set()
-        #: Read-only tensors whose vectors are loaded by an instruction that the toolchain does not analyse.
-        self.loaded_explicitly: set[Buffer] = set()
+        #: The tensors that nothing writes while the launch runs.
+        self.constant: set[Buffer] = set()
+        #: Whether to load their vectors by an instruction that the toolchain does not analyse.
+        self.has_many_loads = False
         #: A bit for each thread that the chain of roles just printed has taken.
         self._taken = 0
 
@@ -145,7 +147,9 @@ class Statements(Writer):
 
     def _move(self, stmt: ir.Move) -> None:
         dtype = stmt.dst.buffer.dtype
-        if stmt.count == 1:
+        is_constant = stmt.src.buffer.root in self.constant
+        is_predicated = is_constant and stmt.guard is not build.TRUE and all(map(is_harmless, stmt.src.indices))
+        if stmt.count == 1 and not (is_predicated and dtype.bits >= 8):
             value = build.select(stmt.guard, Load(stmt.src.buffer, stmt.src.indices), _all_bits_zero(dtype))
             self._store(stmt.dst.buffer, stmt.dst.indices, value)
             return
@@ -156,9 +160,12 @@ class Statements(Writer):
         for piece in range(max(1, nbytes // 16)):
             dst, src = (self.pointer(place, vector) for place in (stmt.dst, stmt.src))
             dst, src = (infix(pointer, "+", piece) if piece else pointer for pointer in (dst, src))
-            src = call("__ldg", src) if stmt.src.buffer.root in self.loaded_explicitly else prefix("*", src)
-            if stmt.guard is not build.TRUE:
-                src = conditional(self.expr(stmt.guard), src, Code(f"{vector}{{}}"))
+            if is_predicated:  # around a plain load the toolchain puts a branch, which later loads cannot pass
+                src = call(f"load_{vector}_if", self.expr(stmt.guard), src)
+            else:
+                src = call("__ldg", src) if is_constant and self.has_many_loads else prefix("*", src)
+                if stmt.guard is not build.TRUE:
+                    src = conditional(self.expr(stmt.guard), src, Code(f"{vector}{{}}"))
             is_wide = stmt.dst.buffer.scope is Scope.GLOBAL and nbytes >= 8
             self.line(f"{call(f'store_{vector}', dst, src)};" if is_wide else f"{prefix('*', dst)} = {src};")
 

@@ -83,7 +83,7 @@ class Writer(Printer):
         repeated = _repeated(roots)
         certain = _certain(roots) if repeated else set()
         for expr in repeated:
-            if expr in certain or _is_harmless(expr):
+            if expr in certain or is_harmless(expr):
                 self._named[expr] = self.temporary(expr.dtype, self.expr(expr))
             else:
                 name = self.names.fresh("t")
@@ -214,6 +214,7 @@ def _certain(roots: list[Expr]) -> set[Expr]:
     return found
 
 
-def _is_harmless(expr: Expr) -> bool:
+def is_harmless(expr: Expr) -> bool:
+    """Whether an expression may be evaluated where the program would not have."""
     parts = visit.subexpressions([expr])
     return expr.pure and not any(isinstance(e, Op) and e.name in _DIVISIONS and not static(e.args[1]) for e in parts)
