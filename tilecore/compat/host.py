@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tilecore
+from tilecore.compat.cutlass import with_cutlass
 from tilecore.compiled import Param
 from tilecore.errors import TileError
 from tilecore.ir.dtypes import DTYPES
@@ -35,7 +36,8 @@ def forced_target() -> Any:
 
 
 def targeted(options: dict[str, Any]) -> dict[str, Any]:
-    return options if _forced[0] is None else {**options, "target": _forced[0]}
+    """A program's options as they take effect."""
+    return with_cutlass(options if _forced[0] is None else {**options, "target": _forced[0]})
 
 
 def compile(func: Any, out_idx: Any = None, execution_backend: Any = None, target: Any = None, **options: Any) -> Any:

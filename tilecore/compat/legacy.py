@@ -173,6 +173,21 @@ def _call_intrinsic(dtype: Any, name: str, *args: Any) -> Any:
     return T.cast(getattr(T, name.rpartition(".")[2])(*args), dtype)
 
 
+def _as_in_cuda(arg: Any) -> Any:
+    """TileLang's external code sees a fragment as one thread's registers, and takes an mbarrier by reference."""
+    if isinstance(arg, intrinsic.Element) and arg.array.scope() == "shared.barrier":
+        return T.reference_to(arg)
+    is_pointer = isinstance(arg, intrinsic.Value) and isinstance(arg.expr, ir.Address)
+    is_place = is_pointer or isinstance(arg, intrinsic.Array | intrinsic.Slice)
+    if is_place and intrinsic.address(arg).buffer.scope is ir.Scope.FRAGMENT and not current().in_parallel:
+        return T.registers_of(arg)
+    return arg
+
+
+def call_extern(*args: Any, **named: Any) -> Any:
+    return T.call_extern(*map(_as_in_cuda, args), **named)
+
+
 LANGUAGE: dict[str, Any] = {
     **{f.__name__: f for f in (alloc_buffer, attr, comm_reducer, parallel, thread_binding, tvm_access_ptr)},
     **{f.__name__: f for f in (tvm_storage_sync, tvm_thread_allreduce)},
@@ -186,7 +201,7 @@ LANGUAGE: dict[str, Any] = {
     "__ldg": lambda element: element,
     "c2d_im2col": T.im2col,
     "call_intrin": _call_intrinsic,
-    "call_pure_extern": T.call_extern,
+    **dict.fromkeys(("call_extern", "call_pure_extern"), call_extern),
     "gemm_v1": T.gemm,
     "gemm_v2": T.gemm,
     "likely": lambda condition: condition,
@@ -200,8 +215,8 @@ LANGUAGE: dict[str, Any] = {
 
 TIR: dict[str, Any] = {
     **{name: getattr(T, name) for name in ("And", "Or", "Not", "Cast", "Select", "reinterpret", "if_then_else")},
-    **{name: getattr(T, name) for name in ("min", "max", "floordiv", "floormod", "ceildiv", "call_extern")},
-    **{name: LANGUAGE[name] for name in ("Min", "Max", "PrimExpr", "Var", "call_intrin")},
+    **{name: getattr(T, name) for name in ("min", "max", "floordiv", "floormod", "ceildiv")},
+    **{name: LANGUAGE[name] for name in ("Min", "Max", "PrimExpr", "Var", "call_extern", "call_intrin")},
     "all": T.And,
     "any": T.Or,
     "const": const,

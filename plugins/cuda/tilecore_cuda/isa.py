@@ -13,7 +13,23 @@ from typing import Literal
 
 import attrs
 
-from tilecore.ir import Address, Arrive, Body, Buffer, Effect, Expr, Inert, Mode, Node, Plain, Stmt, Timing, build
+from tilecore.ir import (
+    BINDING,
+    Address,
+    Arrive,
+    Body,
+    Buffer,
+    Effect,
+    Expr,
+    Inert,
+    Mode,
+    Node,
+    Plain,
+    Stmt,
+    Timing,
+    Var,
+    build,
+)
 
 
 @attrs.frozen
@@ -172,6 +188,35 @@ class TensorMap(Node):
     strides: tuple[Expr, ...]
     box: tuple[int, ...]
     swizzle: int
+
+
+@attrs.frozen
+class NameTensorMap(Instruction):
+    """Bind a handle to a descriptor. What external code does with it is unknown, so its effects are undeclared."""
+
+    result: Var = attrs.field(metadata=BINDING)
+    map: TensorMap
+
+
+@attrs.frozen
+class NameElement(Instruction):
+    """Bind a handle to an element, which external code takes by reference."""
+
+    result: Var = attrs.field(metadata=BINDING)
+    place: Address
+
+
+@attrs.frozen
+class NameRegisters(Instruction):
+    """Bind a handle to a thread's own elements of a fragment, for external code."""
+
+    collective = True
+
+    result: Var = attrs.field(metadata=BINDING)
+    fragment: Buffer
+
+    def effects(self) -> tuple[Effect, ...]:
+        return _use(Mode.READ, self.fragment), _use(Mode.WRITE, self.fragment)
 
 
 @attrs.frozen

@@ -6,9 +6,11 @@ import re
 from collections.abc import Sequence
 
 from tilecore.errors import TileError
-from tilecore.ir import Address, Assert, CallExtern, DType, Expr, Print
+from tilecore.ir import Address, Assert, CallExtern, DType, Expr, Print, Scope, build
 from tilecore.ir.dtypes import BOOL, FLOAT64, HANDLE, INT64, UINT64
+from tilecore_cuda import isa
 from tilecore_cuda.c_types import C_INTEGERS, SHORTHANDS
+from tilecore_cuda.codegen.instructions import map_name
 from tilecore_cuda.codegen.scalars import CTYPES, convert
 from tilecore_cuda.codegen.writer import Writer, stored_type
 from tilecore_passes.printing import Code, call, coerce, prefix, quote
@@ -33,6 +35,7 @@ _PROVIDED = {
     r"\bstd::numeric_limits\b": "#include <limits>",
     r"\b(FLT|DBL)_[A-Z]+\b": "#include <cfloat>",
     r"\b(U?INT|U?L?LONG|SHRT)_M(AX|IN)\b": "#include <climits>",
+    r"\bCUtensorMap\b": "#include <cuda.h>",
     r"\bCUDART_": "#include <math_constants.h>",
     r"\b(TL_DEVICE_NOINLINE|fp8_e[45]_t)\b": _TILELANG,
 }
@@ -46,6 +49,7 @@ class Externs:
         self._sources = "\n".join(dict.fromkeys(sources))
         self._linked = linked
         self._mentions: list[str] = []
+        self._handles: dict[Expr, Code] = {}
         self._declarations: dict[str, str] = {}
 
     def preamble(self) -> list[str]:
@@ -73,6 +77,24 @@ class Externs:
         else:
             out.declare(stmt.result, coerce("u64", value) if returns == HANDLE else value)
 
+    def name_handle(self, out: Writer, stmt: isa.NameTensorMap | isa.NameElement | isa.NameRegisters) -> None:
+        """A call is given what the handle stands for. Through an integer, registers would go to memory."""
+        if isinstance(stmt, isa.NameTensorMap):
+            self._mentions.append("CUtensorMap")
+            pointer = coerce("const CUtensorMap*", prefix("&", Code(map_name(out, stmt.map))))
+            self._handles[stmt.result] = prefix("*", pointer)
+        elif isinstance(stmt, isa.NameElement):
+            pointer = out.temporary(HANDLE, coerce("u64", out.pointer(stmt.place)))
+            self._mentions.append(ctype := _pointee(stmt.place))
+            self._handles[stmt.result] = prefix("*", coerce(f"{ctype}*", pointer))
+        elif stmt.fragment.scope is Scope.LOCAL:
+            start = Address(stmt.fragment, (build.ZERO,) * len(stmt.fragment.shape))
+            self._handles[stmt.result] = pointer = self._argument(out, start, untyped=False)
+        else:
+            reason = "give it one layout that serves all its uses, as a GEMM or `T.annotate_layout` does"
+            raise TileError(f"`{stmt.fragment.name}` is not held in registers; {reason}", stmt.loc)
+        out.declare(stmt.result, coerce("u64", pointer))
+
     def _declare(self, stmt: CallExtern, returns: DType | None) -> None:
         """Declare a function that a linked library must define, unless the program's source knows of it."""
         if not re.search(rf"\b{stmt.name}\b", self._sources):
@@ -82,10 +104,11 @@ class Externs:
 
     def _argument(self, out: Writer, arg: Expr, untyped: bool) -> Code:
         if isinstance(arg, Address):
-            dtype = arg.buffer.dtype
-            ctype = "void" if untyped else _FOREIGN.get(dtype, stored_type(dtype))
+            ctype = "void" if untyped else _pointee(arg)
             self._mentions.append(ctype)
             return out.pointer(arg, ctype)
+        if arg in self._handles and not untyped:
+            return self._handles[arg]
         if arg.dtype in _FOREIGN:
             return self._recast(out, out.expr(arg), CTYPES[arg.dtype], _FOREIGN[arg.dtype])
         return coerce("void*", out.expr(arg)) if arg.dtype == HANDLE else out.expr(arg)
@@ -94,6 +117,10 @@ class Externs:
         self._mentions += [source, result]
         definition = f"DEVICE {result} {source}_as_{result}({source} x) {{ return *({result}*)&x; }}"
         return call(out.library.define(re.sub(r"(?<= )__(?=\w+_as_)|(?<=_as_)__", "", definition)), value)
+
+
+def _pointee(address: Address) -> str:
+    return _FOREIGN.get(address.buffer.dtype, stored_type(address.buffer.dtype))
 
 
 def _declared_type(dtype: DType) -> str:

@@ -68,7 +68,7 @@ def _function(out: Statements, symbol: str) -> tuple[str, LaunchPlan]:
     made = {stmt.buffer.root: None for stmt in stmts if isinstance(stmt, ir.MakeTensor)}
     roots = list(dict.fromkeys(buffer.root for buffer in visit.buffers(launch.body)))
     tensors = [root for root in roots if root.scope is Scope.GLOBAL and root not in made]
-    maps = list(dict.fromkeys(stmt.map for stmt in stmts if isinstance(stmt, isa.TmaLoad | isa.TmaStore)))
+    maps = list(dict.fromkeys(s.map for s in stmts if isinstance(s, isa.TmaLoad | isa.TmaStore | isa.NameTensorMap)))
     scalars = _host_values(launch, stmts)
     constant = _only_read(stmts, tensors)
     params = [_pointer_parameter(out, tensor, tensor in constant) for tensor in tensors]

@@ -9,6 +9,7 @@ from tilecore.context import PassContext
 from tilecore.errors import InternalError
 from tilecore.ir import Body, Buffer, Expr, Kernel, Launch, Load, LoopKind, Scope, Stmt, build, static, visit
 from tilecore.ir.dtypes import BOOL, INT32, UINT32
+from tilecore_cuda import isa
 from tilecore_cuda.codegen.atomics import write_atomic
 from tilecore_cuda.codegen.externs import Externs, write_assert, write_print
 from tilecore_cuda.codegen.instructions import write_instruction, write_named_barrier
@@ -112,6 +113,8 @@ class Statements(Writer):
                 self._between_threads(stmt)
             case ir.CallExtern():
                 self.externs.write_call(self, stmt)
+            case isa.NameTensorMap() | isa.NameElement() | isa.NameRegisters():
+                self.externs.name_handle(self, stmt)
             case ir.Assume(condition):
                 if condition.pure:
                     self.line(f"__builtin_assume({self.index(condition)});")

@@ -15,6 +15,11 @@ from tilecore_cuda import isa
 _MOST_ARRIVALS = (1 << 20) - 1
 
 
+class _Barriers(Array):
+    def scope(self) -> str:
+        return "shared.barrier"
+
+
 def _counts() -> dict[ir.Buffer, list[int]]:
     """The arrival counts of the launch's mbarriers."""
     counts: dict[ir.Buffer, list[int]] = launch().memory.setdefault(alloc_barrier, {})
@@ -31,7 +36,7 @@ def alloc_barrier(arrive_count: Any) -> Array:
     if not known:
         opened.finishers.append(lambda body: _initialise_barriers(body, opened.header, known))
     known[barriers.buffer] = counts
-    return barriers
+    return _Barriers(barriers.buffer)
 
 
 def _initialise_barriers(body: ir.Body, header: ir.Launch, counts: dict[ir.Buffer, list[int]]) -> ir.Body:

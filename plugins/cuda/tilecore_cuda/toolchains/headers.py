@@ -62,7 +62,11 @@ _STANDARD: dict[str, list[str]] = {
         for name in ("array", "bit", "functional", "limits", "tuple", "type_traits", "utility")
     },
     "algorithm": [_ALGORITHM],
-    "cuda.h": ["#include <stdint.h>"],  # the driver's interface, which is for the host
+    # Of the driver's interface, only descriptors reach a kernel.
+    "cuda.h": [
+        "#include <stdint.h>",
+        "typedef struct alignas(64) CUtensorMap_st { uint64_t opaque[16]; } CUtensorMap;",
+    ],
 }
 
 #: What nvcc takes from the host's compiler.
@@ -113,6 +117,39 @@ TL_DEVICE uint __pack_half2(bfloat16_t low, bfloat16_t high) { return __pack_nv_
 _TILELANG = [_INCLUDES, *SHORTHANDS.values(), _HELPERS]
 _TILELANG_NAMES = ("copy", "cuda_fp8", "debug", "gemm", "ldsm", "math", "reduce", "threadblock_swizzle")
 
+#: TileLang's two `wgmma` templates, as calls of CuTe's instructions. A program that uses them uses CuTe as well.
+_WGMMA = """#include <tl_templates/cuda/common.h>
+#include <cute/tensor.hpp>
+#include <cute/arch/mma_sm90.hpp>
+namespace tl {
+enum class DataType { kInt8, kUInt8, kInt32, kFloat8_e4m3, kFloat8_e5m2, kFloat16, kBFloat16, kFloat32,
+                      kTensorFloat32 };
+namespace wgmma_detail {
+template <DataType kind> using Element = cute::tuple_element_t<int(kind), cute::tuple<
+    int8_t, uint8_t, int32_t, cute::float_e4m3_t, cute::float_e5m2_t, cute::half_t, cute::bfloat16_t, float,
+    cute::tfloat32_t>>;
+template <bool transposed> constexpr auto major = transposed ? cute::GMMA::Major::MN : cute::GMMA::Major::K;
+template <class Op, size_t... I, class... Operands>
+TL_DEVICE void apply(cute::index_sequence<I...>, uint32_t* sums, bool accumulates, Operands... operands) {
+  auto* typed = reinterpret_cast<decltype(+cute::declval<typename Op::CRegisters&>())>(sums);
+  Op::fma(operands..., typed[I]..., accumulates ? cute::GMMA::ScaleOut::One : cute::GMMA::ScaleOut::Zero);
+}
+template <class Op> using Sums = cute::make_index_sequence<sizeof(typename Op::CRegisters) / 4>;
+}
+#define TILECORE_WGMMA(form, first, ...) \\
+  template <DataType A, DataType B, DataType C, int M, int N, int K, bool flipA, bool flipB> \\
+  TL_DEVICE void wgmma_##form(first, uint64_t b, uint32_t* c, bool accumulates) { \\
+    using namespace wgmma_detail; \\
+    static_assert(M == 64 && K * sizeof(Element<A>) == 32, "wgmma has no such shape"); \\
+    using Op = decltype(cute::GMMA::form##_op_selector<Element<A>, Element<B>, Element<C>, \\
+                        cute::Shape<cute::Int<M>, cute::Int<N>, cute::Int<K>>, major<flipA>, major<flipB>>()); \\
+    static_assert(sizeof(typename Op::CRegisters) * 2 == N * sizeof(Element<C>), "CuTe has no wgmma of this width"); \\
+    apply<Op>(Sums<Op>{}, c, accumulates, __VA_ARGS__, b); \\
+  }
+TILECORE_WGMMA(ss, uint64_t a, a)
+TILECORE_WGMMA(rs, const uint32_t* a, a[0], a[1], a[2], a[3])
+}"""
+
 
 def _guarded(lines: list[str]) -> str:
     """A header that may be included twice, under any of its names."""
@@ -123,4 +160,5 @@ def _guarded(lines: list[str]) -> str:
 
 #: By name, the headers that each compiler is given.
 FOR_NVCC = {f"tl_templates/cuda/{name}.h": _guarded(_TILELANG) for name in ("common", *_TILELANG_NAMES)}
+FOR_NVCC["tl_templates/cuda/instruction/wgmma.h"] = _guarded([_WGMMA])
 FOR_NVRTC = FOR_NVCC | {name: _guarded(lines) for name, lines in (_STANDARD | {BUILT_INS: _BUILT_INS}).items()}

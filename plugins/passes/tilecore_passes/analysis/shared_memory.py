@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tilecore.analysis import ThreadGroup
 from tilecore.context import PassContext
-from tilecore.ir import WARP, Atomic, Buffer, Launch, Layout, Scope, visit
+from tilecore.ir import WARP, Atomic, Buffer, CallExtern, Launch, Layout, Scope, visit
 from tilecore_passes.analysis.lifetimes import Lifetime, lifetimes
 from tilecore_passes.options import AGGRESSIVE_REUSE, NO_REUSE
 
@@ -16,6 +16,8 @@ __all__ = ["LINE_BYTES", "bytes_needed", "extent", "pack", "pitch", "place", "pl
 
 #: Bulk copies need this alignment, so every buffer that is large enough to be worth one gets it.
 LINE_BYTES = 128
+#: The widest swizzle repeats after so many bytes. External code may lay out a tile with it.
+_SWIZZLE_PERIOD = 1024
 
 
 def pack(lives: Mapping[Buffer, Lifetime], alignment: Callable[[Buffer], int], reuse: bool = True) -> dict[Buffer, int]:
@@ -65,7 +67,11 @@ def placement(
 ) -> dict[Buffer, int]:
     """The offset of each chosen shared buffer, aligned for its swizzle and for bulk copies."""
 
+    given = {buffer.root for buffer in visit.buffers(visit.find(launch.body, CallExtern))}
+
     def alignment(root: Buffer) -> int:
+        if root in given and root.nbytes % _SWIZZLE_PERIOD == 0:
+            return _SWIZZLE_PERIOD
         swizzle = launch.swizzles.get(root)
         return max(swizzle.alignment if swizzle else 16, LINE_BYTES if root.nbytes >= LINE_BYTES else 16)
 

@@ -7,6 +7,7 @@ a warning. Roles that the program orders itself, by channels or numbered barrier
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from tilecore.ir import (
     WARP,
     Assert,
     Body,
+    CallExtern,
     Const,
     Expr,
     For,
@@ -49,12 +51,17 @@ __all__ = ["PlaceBarriers", "free_barriers"]
 
 
 _BARRIER_NUMBERS = range(15, 0, -1)
+#: External code may have barriers that cannot be seen from here. People number theirs from either end.
+_BESIDE_EXTERNAL_CODE = (12, 11, 10, 9, 8, 13, 7, 6, 14, 5, 4, 15, 3, 2, 1)
+_WRITTEN_BARRIER = re.compile(r"\bbar(?:rier)?(?:\.\w+)+\s+(\d\d?)\b")
 
 
 def free_barriers(launch: Launch) -> Iterator[int]:
     """The numbered barriers that a launch leaves unused. One that it computes is taken to be a low one."""
     used = {getattr(stmt, "barrier", None) for stmt in visit.walk(launch.body) if stmt.synchronizes}
-    return (number for number in _BARRIER_NUMBERS if build.const(number) not in used)
+    used |= {build.const(int(number)) for text in launch.sources for number in _WRITTEN_BARRIER.findall(text)}
+    numbers = _BESIDE_EXTERNAL_CODE if visit.find(launch.body, CallExtern) else _BARRIER_NUMBERS
+    return (number for number in numbers if build.const(number) not in used)
 
 
 @attrs.frozen
