@@ -4,8 +4,8 @@ The package has five layers, and each imports only those listed after it:
 
     tools       cli, compat, tuning, profiler, explain, torch_ops, testing
     frontend    jit, language, layout
-    driver      compiler, which uses options, zeroing, preconditions, keys and cache; compiled and bundle, which
-                are its result; pipeline, targets, plugins
+    driver      compiler, which uses options, zeroing, keys and cache, and on a miss building and preconditions;
+                compiled and bundle, which are its result; pipeline, targets, plugins
     interface   what a plugin implements and is given: hooks, backend, context, device, tools
     programs    analysis, ir, errors
 """

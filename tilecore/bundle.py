@@ -8,7 +8,11 @@ Numbers are little-endian. The header is `ir.serialize` text, so reading it runs
 from __future__ import annotations
 
 import hashlib
+import os
+import re
 import struct
+from collections.abc import Mapping
+from typing import Any
 
 import attrs
 
@@ -51,13 +55,15 @@ class Report(Node):
     notes: tuple[Note, ...]
 
 
-def pack(artifact: Artifact, report: Report) -> bytes:
+def pack(artifact: Artifact, report: Report, paths: tuple[str, ...] = ()) -> bytes:
+    """`paths` are those of the program's files, for a cache entry: see `unpack`."""
     fields = {
         "signature": artifact.signature,
         "source": artifact.source.text,
         "plan": artifact.source.plan,
         "resources": FrozenMap(artifact.binary.resources),
         "report": attrs.evolve(report, cache_hit=False),
+        **({"paths": paths} if paths else {}),
     }
     # The target has a line to itself, so that it can be read where the plan's classes are not installed.
     header = f"{artifact.target}\n{serialize.dumps(FrozenMap(fields))}".encode()
@@ -65,7 +71,21 @@ def pack(artifact: Artifact, report: Report) -> bytes:
     return _PREFIX.pack(_MAGIC, VERSION, hashlib.sha256(rest).digest()) + rest
 
 
-def unpack(data: bytes) -> tuple[Artifact, Report]:
+def _moved(header: bytes, moves: Mapping[str, str], code: bytes) -> Any:
+    """A header's fields, with new paths for old ones: where one stands alone, and where a line's number follows it."""
+    if any(os.path.dirname(old) and os.fsencode(old) in code for old in moves):
+        raise BundleError("its code names a file that has moved")
+    olds = "|".join(map(re.escape, sorted(moves, key=len, reverse=True)))
+    mention = re.compile(rf"(?<![\w/.])(?:{olds})(?=:\d)")
+
+    def edit(text: str) -> str:
+        return moves.get(text) or mention.sub(lambda found: moves[found[0]], text)
+
+    return serialize.loads(header, registry().packages, edit=edit)
+
+
+def unpack(data: bytes, paths: tuple[str, ...] = ()) -> tuple[Artifact, Report]:
+    """The kernel, with locations and notes that name `paths` in the place of those that were given to `pack`."""
     if not data.startswith(_MAGIC):
         raise BundleError("it is not an exported tilecore kernel")
     start = _PREFIX.size + _LENGTH.size
@@ -83,6 +103,8 @@ def unpack(data: bytes) -> tuple[Artifact, Report]:
         raise BundleError(f"its target, {kind!r}, is not installed. {install_hint(kind)}{registry().excuses()}")
     try:
         fields = serialize.loads(header, registry().packages)
+        if moves := {old: new for old, new in zip(fields.get("paths", ()), paths, strict=False) if old != new}:
+            fields = _moved(header, moves, fields["source"].encode(errors="replace") + data[end:])
     except serialize.DecodeError as error:
         raise BundleError(f"it cannot be read by the installed plugins: {error}") from error
     source, binary = Source(fields["source"], fields["plan"]), Binary(data[end:], fields["resources"])

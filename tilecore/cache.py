@@ -1,16 +1,26 @@
-"""The disk cache: a private folder with one file for each key. Whatever goes wrong here costs only a recompile."""
+"""The disk cache: a private folder with one file for each key. Whatever goes wrong here costs only a recompile.
+
+    kernels/3f/KEY.kernel    the entries, dealt among 256 shards
+    ledger/shards            each shard's bytes, and when its least recently used entry was last used
+    answers/                 what `remembered` was told
+
+A write lists only its own shard, and those that it evicts from, so its cost hardly depends on the number of entries.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
-import itertools
+import hashlib
 import os
 import re
 import stat
+import struct
 import threading
 import time
 import warnings
+import zlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tilecore.errors import TileError
@@ -18,13 +28,15 @@ from tilecore.forking import ProcessLock
 
 __all__ = [
     "DEFAULT_LIMIT", "CacheWarning", "Entry", "clear", "disable_cache", "enable_cache", "entries", "is_enabled",
-    "limit", "private_folder", "read", "root", "write", "write_atomically",
+    "limit", "private_folder", "read", "remembered", "root", "write", "write_atomically",
 ]  # fmt: skip
 
 DEFAULT_LIMIT = 2 << 30
 _ENTRY, _PARTIAL = ".kernel", ".partial"
 _ABANDONED_AFTER = 3600  # seconds, after which a partial file's writer is taken to have died
-_RECOUNT_AFTER = 3600  # seconds, after which the ledger is checked against the folder
+_SHARDS = 256
+_ROW = struct.Struct("<qd")
+_OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 _disabled = threading.Event()
 _ledger_lock = ProcessLock()  # the lock on its file excludes only other processes
 
@@ -68,7 +80,7 @@ def limit() -> int:
 
 
 def private_folder(name: str) -> str:
-    """A folder under `root` that only this user can enter, made if need be. Raises `OSError` if there is none."""
+    """A folder under `root` that only this user can write to, made if need be. Raises `OSError` if there is none."""
     path = os.path.join(root(), name)
     if not os.path.isdir(path):
         os.makedirs(root(), mode=0o700, exist_ok=True)
@@ -76,7 +88,7 @@ def private_folder(name: str) -> str:
     status = os.stat(path)
     if status.st_uid != os.geteuid():
         raise PermissionError(f"{path} belongs to another user")
-    if status.st_mode & 0o077:
+    if status.st_mode & _OTHERS_WRITE:
         os.chmod(path, status.st_mode & 0o700)
     return path
 
@@ -93,16 +105,35 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
             os.unlink(partial)
 
 
-def read(key: str) -> bytes | None:
-    """An entry's bytes, which the caller must still check, or None."""
+def _shard_of(key: str) -> int:
+    return zlib.crc32(key.encode()) % _SHARDS
+
+
+def _shard_folder(shard: int) -> str:
+    return os.path.join(root(), "kernels", f"{shard:02x}")
+
+
+def _read_trusted(folder: str, path: str) -> bytes | None:
+    """A file under a named folder, if only this user or the system's administrator can have written it."""
     try:
-        path = os.path.join(private_folder("kernels"), key + _ENTRY)
+        private_folder(folder)
+        is_private = True
+    except OSError:  # it may have been shipped, as part of an image or on a read-only disk
+        is_private = False
+    try:
         with open(path, "rb", buffering=0) as file:
-            if os.fstat(file.fileno()).st_uid != os.geteuid():  # left there while the folder was open to others
+            status = os.fstat(file.fileno())
+            if status.st_uid not in (os.geteuid(), 0) or (status.st_mode & _OTHERS_WRITE and not is_private):
                 return None
-            data = file.read()
+            return file.read()
     except OSError:
         return None
+
+
+def read(key: str) -> bytes | None:
+    """An entry's bytes, which the caller must still check, or None."""
+    path = os.path.join(_shard_folder(_shard_of(key)), key + _ENTRY)
+    data = _read_trusted("kernels", path)
     with contextlib.suppress(OSError):
         os.utime(path)
     return data
@@ -111,23 +142,47 @@ def read(key: str) -> bytes | None:
 def write(key: str, data: bytes) -> None:
     """Keep an entry, if it can be kept, and make room for it."""
     try:
-        write_atomically(os.path.join(private_folder("kernels"), key + _ENTRY), data)
-        _account_for(len(data))
+        private_folder("kernels")
+        os.makedirs(folder := _shard_folder(_shard_of(key)), mode=0o700, exist_ok=True)
+        write_atomically(os.path.join(folder, key + _ENTRY), data)
+        _make_room(_shard_of(key))
     except OSError as error:
         reason = error.strerror or error
         warnings.warn(f"cannot write to the cache in {root()}: {reason}", CacheWarning, stacklevel=1)
 
 
-def entries() -> list[Entry]:
-    """The cache's files, partial ones included, least recently used first."""
+def remembered(question: str, answer: Callable[[], str]) -> str:
+    """What `answer()` gives, or gave in any earlier process. `question` must hold all that the answer depends on."""
+
+    def sealed(text: bytes) -> bytes:
+        return hashlib.sha256(question.encode() + text).digest() + text
+
+    if not is_enabled():
+        return answer()
+    path = os.path.join(root(), "answers", hashlib.sha256(question.encode()).hexdigest())
+    if (data := _read_trusted("answers", path)) and data == sealed(data[32:]):
+        return data[32:].decode()
+    text = answer()
+    with contextlib.suppress(OSError):
+        write_atomically(path, sealed(text.encode()))
+    return text
+
+
+def _listed(folder: str) -> list[Entry]:
     found = []
-    with contextlib.suppress(OSError), os.scandir(os.path.join(root(), "kernels")) as listing:
+    with contextlib.suppress(OSError), os.scandir(folder) as listing:
         for file in listing:
             with contextlib.suppress(OSError):  # another process may remove it at any moment
-                status = file.stat(follow_symlinks=False)
-                if file.name.endswith((_ENTRY, _PARTIAL)) and stat.S_ISREG(status.st_mode):
+                if file.name.endswith((_ENTRY, _PARTIAL)) and file.is_file(follow_symlinks=False):
+                    status = file.stat(follow_symlinks=False)
                     found.append(Entry(status.st_mtime, status.st_size, file.path))
-    return sorted(found)
+    return found
+
+
+def entries() -> list[Entry]:
+    """The cache's files, least recently used first. They include partial ones, and those of releases with no shards."""
+    folders = (os.path.join(root(), "kernels"), *map(_shard_folder, range(_SHARDS)))
+    return sorted(entry for folder in folders for entry in _listed(folder))
 
 
 def _remove(entry: Entry) -> None:
@@ -135,35 +190,40 @@ def _remove(entry: Entry) -> None:
         os.unlink(entry.path)
 
 
-def _account_for(size: int) -> None:
-    """Add a new entry's bytes to the ledger: a running total, which spares most writes a scan of the folder.
-
-    It counts a replaced or deleted entry until the next scan, which only makes that scan come sooner.
-    """
-    with _ledger_lock.held(), open(os.path.join(private_folder("ledger"), "kernels"), "a+b", buffering=0) as ledger:
-        fcntl.lockf(ledger, fcntl.LOCK_EX)  # unlike `flock`, it does not pass to a forked child
-        ledger.seek(0)
-        found, now = re.fullmatch(rb"(\d+) bytes, counted at (\d+)", ledger.read(100)), int(time.time())
-        total, counted = (int(found[1]) + size, int(found[2])) if found else (0, 0)
-        if total > limit() or abs(now - counted) > _RECOUNT_AFTER:
-            total, counted = _trim(limit()), now
-        ledger.truncate(0)
-        ledger.write(b"%d bytes, counted at %d" % (total, counted))
-
-
-def _trim(most: int) -> int:
-    """Remove abandoned partial files and the least recently used entries. Returns the bytes left, at most `most`."""
-    files, abandoned = entries(), time.time() - _ABANDONED_AFTER
+def _swept(shard: int) -> list[Entry]:
+    """A shard's entries, most recently used first, once its abandoned partial files are removed."""
+    files, abandoned = _listed(_shard_folder(shard)), time.time() - _ABANDONED_AFTER
     for file in files:
         if file.path.endswith(_PARTIAL) and file.used < abandoned:
             _remove(file)
-    kept = [file for file in files if file.path.endswith(_ENTRY)]
-    sums = itertools.accumulate(entry.size for entry in reversed(kept))
-    if excess := sum(total > most for total in sums):
-        excess += (len(kept) - excess) // 16  # so that a full cache is not scanned at every write
-    for entry in kept[:excess]:
-        _remove(entry)
-    return sum(entry.size for entry in kept[excess:])
+    return sorted((file for file in files if file.path.endswith(_ENTRY)), reverse=True)
+
+
+def _make_room(changed: int) -> None:
+    """Count a shard again, and remove the cache's least recently used entries until it fits its limit.
+
+    A hit makes its entry younger without telling the ledger, so a shard is listed before its oldest entry is believed.
+    """
+    with _ledger_lock.held(), open(os.path.join(private_folder("ledger"), "shards"), "a+b", buffering=0) as ledger:
+        fcntl.lockf(ledger, fcntl.LOCK_EX)  # unlike `flock`, it does not pass to a forked child
+        ledger.seek(0)
+        stored, listed = ledger.read(), dict[int, list[Entry]]()
+        is_whole = len(stored) == 32 + _SHARDS * _ROW.size and stored[:32] == hashlib.sha256(stored[32:]).digest()
+        rows = list(_ROW.iter_unpack(stored[32:] if is_whole else bytes(_SHARDS * _ROW.size)))
+
+        def count(shard: int) -> None:
+            files = listed[shard] if shard in listed else listed.setdefault(shard, _swept(shard))
+            rows[shard] = sum(file.size for file in files), files[-1].used if files else float("inf")
+
+        for shard in [changed] if is_whole else range(_SHARDS):
+            count(shard)
+        while sum(size for size, _ in rows) > limit():
+            if (shard := min(range(_SHARDS), key=lambda shard: rows[shard][1])) in listed:
+                _remove(listed[shard].pop())
+            count(shard)
+        table = b"".join(_ROW.pack(*row) for row in rows)
+        ledger.truncate(0)
+        ledger.write(hashlib.sha256(table).digest() + table)
 
 
 def clear() -> None:

@@ -11,7 +11,6 @@ from typing import Any, Self
 import attrs
 
 from tilecore import bundle, forking, loading
-from tilecore.analysis.in_place import in_place_pairs
 from tilecore.backend import Artifact, Signature
 from tilecore.bundle import Report
 from tilecore.context import PassContext, Target
@@ -34,6 +33,8 @@ class Recipe:
 
     def lower(self, observe: Callable[[Step], object] | None = None, until: str | None = None) -> Kernel:
         """Run the passes. A call in place is allowed only under the default ones, which keep reads before writes."""
+        from tilecore.analysis.in_place import in_place_pairs  # which a hit of the cache never loads
+
         in_place = () if self.pipeline else in_place_pairs(without_composites(self.kernel))
         kernel = attrs.evolve(self.kernel, in_place=in_place)
         return (self.passes().until(until) if until else self.passes()).run(kernel, self.ctx, observe)

@@ -10,17 +10,15 @@ from typing import Any
 
 import attrs
 
-from tilecore import bundle, cache, forking, preconditions
-from tilecore.backend import Artifact, Signature, Toolchain
-from tilecore.bundle import Report, SharedBuffer
+from tilecore import bundle, cache, forking
 from tilecore.compiled import CompiledKernel, Recipe
 from tilecore.errors import KernelWarning, TileError
-from tilecore.ir import Address, Atomic, Buffer, Kernel, Let, Mode, Note, Stmt, Store, visit
-from tilecore.keys import Key, cache_key
+from tilecore.ir import Buffer, Kernel
+from tilecore.keys import cache_key
 from tilecore.options import TOOLCHAIN, CompileOptions
 from tilecore.pipeline import Pipeline
 from tilecore.targets import Backend, TargetLike
-from tilecore.zeroing import is_only_added_to, with_sums_cleared
+from tilecore.zeroing import with_sums_cleared
 
 
 def _traced(func: Any) -> Kernel:
@@ -55,76 +53,6 @@ def recipe_of(func: Any, options: CompileOptions) -> Recipe:
     return Recipe(kernel, ctx, None if is_default else pipeline)
 
 
-def _only_accumulates(tensor: Buffer, code: list[Stmt]) -> bool:
-    """Whether a tensor is added to atomically and never read, which is right even where its elements overlap."""
-    read = (effect.region for effect in visit.effects(code) if effect.mode is Mode.READ)
-    is_read = any(region is None or region.buffer.root is tensor for region in read)
-    return not is_read and is_only_added_to(tensor, list(visit.walk(code)))
-
-
-def _pointed_at(stmt: Stmt) -> set[Buffer]:
-    """The buffers whose address a statement takes, unless it is an instruction that declares what it does there."""
-    taken = {expr.buffer.root for expr in visit.subexpressions(visit.operands(stmt)) if isinstance(expr, Address)}
-    regions = [effect.region for effect in stmt.effects()]
-    if isinstance(stmt, Let | Store | Atomic) or None in regions:
-        return taken
-    return taken - {region.buffer.root for region in regions if region}
-
-
-def signature_of(recipe: Recipe, lowered: Kernel) -> Signature:
-    """How the lowered kernel is called.
-
-    The default passes keep what the traced kernel reads and writes. Others, such as one that adds a counter, may not.
-    """
-    kernels = (recipe.kernel, lowered) if recipe.pipeline else (recipe.kernel,)
-    code = [stmt for kernel in kernels for launch in kernel.launches for stmt in launch.body]
-    used = {buffer.root for buffer in visit.buffers(code)}
-    written: set[Buffer] = set()
-    undeclared: list[Stmt] = []
-    for stmt in visit.walk(code):
-        for effect in stmt.effects():
-            if effect.region is None:
-                undeclared.append(stmt)
-            elif effect.mode is not Mode.READ:
-                written.add(effect.region.buffer)
-    if undeclared:  # they may write whatever they name, and whatever a pointer can reach
-        written.update(visit.buffers(undeclared), *map(_pointed_at, visit.walk(code)))
-
-    def among(buffers: set[Buffer]) -> tuple[Buffer, ...]:
-        return tuple(param for param in lowered.params if isinstance(param, Buffer) and param in buffers)
-
-    conditions = (*preconditions.promises(recipe.kernel), *preconditions.size_limits(lowered))
-    changed = among({buffer.root for buffer in written})
-    return Signature(
-        *(lowered.name, lowered.params, lowered.outputs, lowered.scratch, lowered.alignments),
-        used=among(used),
-        written=changed,
-        in_place=lowered.in_place,
-        preconditions=tuple(dict.fromkeys(conditions)),
-        non_overlapping=tuple(tensor for tensor in changed if tensor.strides and not _only_accumulates(tensor, code)),
-    )
-
-
-def _build(recipe: Recipe, toolchain: Toolchain, key: Key) -> tuple[Artifact, Report]:
-    ctx, lowered = recipe.ctx, preconditions.with_exact_grids(recipe.lower())
-    source = Backend(ctx.target).generator()(lowered, ctx)
-    artifact = Artifact(ctx.target, signature_of(recipe, lowered), source, toolchain.build(source, ctx))
-    uncached = (Note("cache", f"this kernel is compiled every time, because {key.obstacle}"),) if key.obstacle else ()
-    return artifact, Report(
-        cache_key=key.digest,
-        cache_hit=False,
-        flags=tuple(toolchain.flags(ctx)),
-        link_libraries=tuple(library.path for library in ctx.libraries),
-        shared_bytes=max((launch.shared_bytes for launch in lowered.launches), default=0),
-        shared_buffers=tuple(
-            SharedBuffer(buffer.name, offset, buffer.nbytes, number)
-            for number, launch in enumerate(lowered.launches)
-            for buffer, offset in launch.placement.items()
-        ),
-        notes=lowered.notes + uncached,
-    )
-
-
 @forking.postponed()
 def compile_with(func: Any, options: CompileOptions) -> CompiledKernel:
     """`compile`, for options that are already frozen."""
@@ -142,12 +70,14 @@ def _cached_or_built(recipe: Recipe) -> CompiledKernel:
     caching = cache.is_enabled() and not key.obstacle
     if caching and (data := cache.read(key.digest)):
         with contextlib.suppress(bundle.BundleError):
-            artifact, report = bundle.unpack(data)
+            artifact, report = bundle.unpack(data, key.paths)
             if report.cache_key == key.digest:
                 return CompiledKernel(artifact, attrs.evolve(report, cache_hit=True), recipe)
-    artifact, report = _build(recipe, toolchain, key)
+    from tilecore.building import build  # which a hit never loads
+
+    artifact, report = build(recipe, toolchain, key)
     if caching and key.is_current():
-        cache.write(key.digest, bundle.pack(artifact, report))
+        cache.write(key.digest, bundle.pack(artifact, report, key.paths))
     return CompiledKernel(artifact, report, recipe)
 
 

@@ -6,13 +6,12 @@ import contextlib
 import enum
 import functools
 import hashlib
-import importlib.util
 import os
 import sys
 import time
 import types
 from collections.abc import Iterable, Iterator, Mapping, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -29,10 +28,10 @@ class _OpaqueError(Exception):
     """A value cannot be told from another that behaves differently."""
 
 
-@attrs.frozen
-class Key:
+class Key(NamedTuple):
     digest: str
     packages: tuple[str, ...]  # whose source it covers
+    paths: tuple[str, ...] = ()  # the program's files and libraries, whose folders it leaves out
     obstacle: str = ""  # why the compile cannot be cached, if so; the digest then matches no other
 
     def is_current(self) -> bool:
@@ -49,18 +48,22 @@ class Key:
 
 
 def _files(path: str, name: str) -> Iterator[tuple[str, str]]:
-    if os.path.isdir(path):
-        for entry in sorted(os.listdir(path)):
-            if entry != "__pycache__" and not entry.startswith("."):
-                yield from _files(os.path.join(path, entry), f"{name}/{entry}")
-    elif os.path.isfile(path):
+    """The name and path of a file, or of each one under a folder."""
+    if os.path.isfile(path):
         yield name, path
+    elif os.path.isdir(path):
+        for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
+            if entry.name != "__pycache__" and not entry.name.startswith("."):
+                inner = f"{name}/{entry.name}"
+                yield from [(inner, entry.path)] if entry.is_file() else _files(entry.path, inner)
 
 
 def _places(package: str) -> list[str]:
     if module := sys.modules.get(package):
         return list(vars(module).get("__path__") or [vars(module).get("__file__") or ""])
-    spec = importlib.util.find_spec(package)
+    from importlib.util import find_spec
+
+    spec = find_spec(package)
     return list(spec.submodule_search_locations or [spec.origin or ""]) if spec else []
 
 
@@ -127,7 +130,7 @@ def cache_key(kernel: Kernel, ctx: PassContext, pipeline: Pipeline | None, toolc
         sys.version_info[:2],
         str(ctx.target),
         ctx.flags,
-        [(library.path, hashlib.sha256(library.contents).hexdigest()) for library in ctx.libraries],
+        [(os.path.basename(library.path), hashlib.sha256(library.contents).hexdigest()) for library in ctx.libraries],
         (toolchain.name, sorted(backend.identity(toolchain).items()), tuple(toolchain.flags(ctx))),
         [(plugin.name, plugin.module) for plugin in registry().plugins],
     ]
@@ -139,7 +142,12 @@ def cache_key(kernel: Kernel, ctx: PassContext, pipeline: Pipeline | None, toolc
         fields.append(_describe(ctx.options, packages))
         fields.append(_describe((pipeline.names, pipeline.passes), packages) if pipeline else "default")
     except (_OpaqueError, RecursionError) as error:
-        return Key(os.urandom(32).hex(), (), str(error))
+        return Key(os.urandom(32).hex(), (), obstacle=str(error))
     covered = tuple(sorted(packages))
-    text = f"{fields!r}\n{[source_digest(package) for package in covered]}\n{serialize.dumps(kernel)}"
-    return Key(hashlib.sha256(text.encode()).hexdigest(), covered)
+    files: dict[str, str] = {}  # a program keeps its key when it moves, since only its files' own names count
+    program = serialize.dumps(
+        kernel, file_name=lambda path: files.setdefault(path, f"{len(files)} {os.path.basename(path)}")
+    )
+    text = f"{fields!r}\n{[source_digest(package) for package in covered]}\n{program}"
+    paths = (*files, *(library.path for library in ctx.libraries))
+    return Key(hashlib.sha256(text.encode()).hexdigest(), covered, paths)

@@ -116,18 +116,20 @@ def installed() -> list[Plugin]:
     return sorted(found)
 
 
-def _load(plugin: Plugin) -> dict[str, pluggy.HookImpl]:
-    """A plugin's checked hook implementations. It has a manager to itself, so its faults stay its own."""
+def _load(plugin: Plugin, manager: pluggy.PluginManager) -> dict[str, pluggy.HookImpl]:
+    """A plugin's checked hook implementations. It leaves the manager again, so its faults stay its own."""
     module = importlib.import_module(plugin.module)
     version = getattr(module, "TILECORE_API", None)
     if version != hooks.API_VERSION:
         declared = "sets no TILECORE_API" if version is None else f"was written for plugin API {version}"
         raise TileError(f"it {declared}, and this tilecore has API {hooks.API_VERSION}; install versions that match")
-    manager = pluggy.PluginManager("tilecore")
-    manager.add_hookspecs(hooks)
-    manager.register(module, plugin.name)
-    manager.check_pending()
-    found = {hook.name: impl for hook in manager.get_hookcallers(module) or () for impl in hook.get_hookimpls()}
+    try:
+        manager.register(module, plugin.name)
+        manager.check_pending()
+        found = {hook.name: impl for hook in manager.get_hookcallers(module) or () for impl in hook.get_hookimpls()}
+    finally:
+        if manager.is_registered(module):
+            manager.unregister(module)
     for name, impl in found.items():
         if impl.kwargnames or impl.wrapper or impl.hookwrapper:
             raise TileError(f"{name} must be a plain function with no default arguments")
@@ -149,10 +151,11 @@ class Registry:
     def __init__(self, plugins: Iterable[Plugin]) -> None:
         self._hooks: dict[Plugin, dict[str, pluggy.HookImpl]] = {}
         self.disabled: dict[Plugin, str] = {}
-        kinds = []
+        kinds, manager = [], pluggy.PluginManager("tilecore")
+        manager.add_hookspecs(hooks)
         for plugin in sorted(plugins):
             try:
-                found = _load(plugin)
+                found = _load(plugin, manager)
                 own = _call(found["tilecore_targets"], {}) if "tilecore_targets" in found else ()
                 kinds += [(plugin, name, kind) for kind in own for name in (kind.name, *kind.aliases)]
                 self._hooks[plugin] = found

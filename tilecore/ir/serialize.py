@@ -21,7 +21,7 @@ import importlib
 import json
 import struct
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import attrs
@@ -48,7 +48,8 @@ def _fields(cls: type) -> dict[str, str]:
 
 
 class _Encoder:
-    def __init__(self) -> None:
+    def __init__(self, file_name: Callable[[str], str]) -> None:
+        self.file_name = file_name
         self.classes: dict[type, int] = {}
         self.positions: dict[Node, int] = {}
         self.shared: list[Any] = []
@@ -79,7 +80,7 @@ class _Encoder:
             case DType():
                 return ["d", value]
             case Loc(file, line):
-                return ["l", file, line]
+                return ["l", self.file_name(file), line]
             case enum.Enum():
                 return ["e", self.number(type(value)), self.encode(value.value)]
             case float():
@@ -91,9 +92,12 @@ class _Encoder:
         raise InternalError(f"a {type(value).__qualname__} is not an IR value, and cannot be stored: {value!r}")
 
 
-def dumps(value: Any) -> str:
-    """Write nodes, tuples, frozen maps, enums, numbers, strings and bytes, nested in any way."""
-    encoder = _Encoder()
+def dumps(value: Any, *, file_name: Callable[[str], str] = str) -> str:
+    """Write nodes, tuples, frozen maps, enums, numbers, strings and bytes, nested in any way.
+
+    `file_name` gives what is written for the file of each location.
+    """
+    encoder = _Encoder(file_name)
     encoded = encoder.encode(value)
     classes = [[cls.__module__, cls.__qualname__, *_fields(cls).values()] for cls in encoder.classes]
     document = {"classes": classes, "shared": encoder.shared, "value": encoded}
@@ -112,7 +116,8 @@ def _find_class(module: str, name: str, packages: Collection[str]) -> type:
 
 
 class _Decoder:
-    def __init__(self, document: Any, packages: Collection[str]) -> None:
+    def __init__(self, document: Any, packages: Collection[str], edit: Callable[[str], str]) -> None:
+        self.edit = edit
         self.classes = [(_find_class(module, name, packages), fields) for module, name, *fields in document["classes"]]
         self.shared: list[Any] = []
         for encoded in document["shared"]:
@@ -120,7 +125,7 @@ class _Decoder:
 
     def decode(self, encoded: Any) -> Any:
         if type(encoded) in _PLAIN:
-            return encoded
+            return self.edit(encoded) if type(encoded) is str else encoded
         match encoded:
             case ["r", position]:
                 return self.shared[position]
@@ -134,7 +139,7 @@ class _Decoder:
             case ["d", name]:
                 return DTYPES[name]
             case ["l", file, line]:
-                return Loc(file, line)
+                return Loc(self.edit(file), line)
             case ["f", bits]:
                 return struct.unpack(">d", bytes.fromhex(bits))[0]
             case ["b", digits]:
@@ -144,11 +149,14 @@ class _Decoder:
         raise DecodeError(f"malformed value: {str(encoded)[:80]}")
 
 
-def loads(text: str | bytes, packages: Collection[str] = ()) -> Any:
-    """Read what `dumps` wrote. It builds only nodes and enums, and imports modules only from `packages`."""
+def loads(text: str | bytes, packages: Collection[str] = (), *, edit: Callable[[str], str] = str) -> Any:
+    """Read what `dumps` wrote. It builds only nodes and enums, and imports modules only from `packages`.
+
+    Each string, and the file of each location, passes through `edit`.
+    """
     try:
         document = json.loads(text)
-        return _Decoder(document, packages).decode(document["value"])
+        return _Decoder(document, packages, edit).decode(document["value"])
     except DecodeError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, ImportError, struct.error) as error:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 
-from tilecore import compiler
+from tilecore import building, compiler
 from tilecore.backend import Signature
 from tilecore.compiled import CompiledKernel
 from tilecore.device import processors
@@ -33,7 +33,7 @@ class Candidate:
     def signature(self) -> Signature:
         """How it is called, without compiling it."""
         recipe = compiler.recipe_of(self.kernel, self.options)
-        return compiler.signature_of(recipe, recipe.kernel)
+        return building.signature_of(recipe, recipe.kernel)
 
     def key(self) -> str:
         """Its key in the compile cache."""

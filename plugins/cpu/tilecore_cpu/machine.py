@@ -22,7 +22,7 @@ ARCHITECTURES = {
 }
 
 # Code for the host uses no feature but these, so that an exported kernel asks no more of a processor than it needs.
-_USEFUL = (*_AVX512, "avx512vbmi", "avx512vnni", "avx512vpopcntdq", "avxvnni", "neon", "lse")
+USEFUL = (*_AVX512, "avx512vbmi", "avx512vnni", "avx512vpopcntdq", "avxvnni", "neon", "lse")
 
 
 def family_of(triple: str) -> str:
@@ -87,7 +87,7 @@ def host() -> Machine:
         present = {}
     triple = llvm.get_process_triple()
     present["neon"] = family_of(triple) == "aarch64"  # part of the baseline, whatever the system says
-    features = tuple(sorted(feature for feature in _USEFUL if present.get(feature)))
+    features = tuple(sorted(feature for feature in USEFUL if present.get(feature)))
     return Machine(triple, features, llvm.get_host_cpu_name())
 
 

@@ -30,6 +30,7 @@ from tilecore.ir import (
     Var,
     build,
 )
+from tilecore_cuda.plan import TensorMap as TensorMap
 
 
 @attrs.frozen
@@ -173,21 +174,6 @@ class Fence(Inert, Instruction):
     def expand(self) -> Body | None:
         """Only a device-wide fence means anything where every access takes the same route to memory."""
         return None if self.kind == "device" else ()
-
-
-@attrs.frozen(eq=False)
-class TensorMap(Node):
-    """A tiled TMA descriptor, which the runtime encodes at each call and passes as a kernel parameter.
-
-    Axes run innermost first. `shape` and `strides` (in bytes, for every axis but the first) are host
-    expressions. `swizzle` is 0, 32, 64 or 128. Elements outside read as zero and are not written.
-    """
-
-    tensor: Buffer
-    shape: tuple[Expr, ...]
-    strides: tuple[Expr, ...]
-    box: tuple[int, ...]
-    swizzle: int
 
 
 @attrs.frozen

@@ -1,4 +1,4 @@
-"""The keys of `pass_configs` that the CUDA passes and generator read."""
+"""The keys of `pass_configs` that the CUDA passes, generator and toolchains read."""
 
 from tilecore.context import Option
 
@@ -25,6 +25,9 @@ SPLIT_K = Option(
 )
 MULTIPROCESSORS = Option("tilecore.cuda.multiprocessors", 132, "How many multiprocessors to plan for.")
 WATCHDOG = Option("tilecore.cuda.watchdog", False, "Make a wait at an mbarrier trap after some seconds, not hang.")
+REGISTER_USAGE_LEVEL = Option(
+    "tl.ptxas_register_usage_level", 5, "From 0 to 10: how freely ptxas spends registers on optimisation."
+)
 
 ALL = (
     NO_WGMMA,
@@ -48,4 +51,5 @@ ALL = (
     SPLIT_K,
     MULTIPROCESSORS,
     WATCHDOG,
+    REGISTER_USAGE_LEVEL,
 )

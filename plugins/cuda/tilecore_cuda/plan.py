@@ -5,7 +5,21 @@ from __future__ import annotations
 import attrs
 
 from tilecore.ir import Buffer, Expr, Node, Var
-from tilecore_cuda.isa import TensorMap
+
+
+@attrs.frozen(eq=False)
+class TensorMap(Node):
+    """A tiled TMA descriptor, which the runtime encodes at each call and passes as a kernel parameter.
+
+    Axes run innermost first. `shape` and `strides` (in bytes, for every axis but the first) are host
+    expressions. `swizzle` is 0, 32, 64 or 128. Elements outside read as zero and are not written.
+    """
+
+    tensor: Buffer
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    box: tuple[int, ...]
+    swizzle: int
 
 
 @attrs.frozen

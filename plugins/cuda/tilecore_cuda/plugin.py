@@ -9,7 +9,7 @@ from tilecore.backend import Generator, Runtime, TargetKind, Toolchain
 from tilecore.context import Option, Pass, PassContext, Target
 from tilecore.device import Device
 from tilecore.hooks import hookimpl
-from tilecore_cuda import options, runtime, toolchains
+from tilecore_cuda import options, runtime
 from tilecore_cuda.chip import Chip
 from tilecore_passes.canonical import CANONICAL_PASSES
 
@@ -60,7 +60,7 @@ def tilecore_targets() -> Iterable[TargetKind]:
 
 @hookimpl
 def tilecore_options() -> Iterable[Option[Any]]:
-    return *options.ALL, toolchains.REGISTER_USAGE_LEVEL
+    return options.ALL
 
 
 @hookimpl
@@ -107,7 +107,11 @@ def tilecore_toolchains(target: Target) -> Iterable[Toolchain]:
         from tilecore_cuda import sim
 
         return (sim.Toolchain(),)
-    return (toolchains.Nvrtc(), toolchains.Nvcc()) if target.kind == _DEVICE else ()
+    if target.kind == _DEVICE:
+        from tilecore_cuda import toolchains
+
+        return toolchains.Nvrtc(), toolchains.Nvcc()
+    return ()
 
 
 @hookimpl
@@ -128,4 +132,8 @@ def tilecore_devices() -> Iterable[Device]:
 
 @hookimpl
 def tilecore_cache_key(ctx: PassContext) -> Mapping[str, str] | None:
-    return toolchains.cache_key(ctx) if ctx.target.kind == _DEVICE else None
+    if ctx.target.kind != _DEVICE:
+        return None
+    from tilecore_cuda import toolchains
+
+    return toolchains.cache_key(ctx)

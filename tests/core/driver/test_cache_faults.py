@@ -86,7 +86,8 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(damage):
 
 
 def test_another_kernels_entry_is_not_taken_for_this_one():
-    one, two = (pathlib.Path(cache.root(), "kernels", f"{build(value).report.cache_key}.kernel") for value in (1, 2))
+    keys = [build(value).report.cache_key for value in (1, 2)]
+    one, two = (next(file for file in files() if file.stem == key) for key in keys)
     shutil.copy(one, two)
     assert not build(2).report.cache_hit
 
@@ -146,6 +147,7 @@ def test_the_least_recently_used_entry_goes_first(monkeypatch):
         build(value)
         os.utime(files()[-1], (value, value))
     monkeypatch.setenv("TILECORE_CACHE_SIZE", str(sum(file.stat().st_size for file in files())))
+    pathlib.Path(cache.root(), "ledger", "shards").unlink()  # which knows nothing of the times set above
     assert build(1).report.cache_hit
     build(4)
     assert [build(value).report.cache_hit for value in (1, 3, 4, 2)] == [True, True, True, False]
@@ -176,9 +178,9 @@ def test_the_cache_can_be_switched_off():
 def test_the_folder_is_private_to_its_user():
     build()
     [entry] = files()
-    entry.parent.chmod(0o777)
+    entry.parents[1].chmod(0o777)
     build()
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (entry, *entry.parents[:2])] == [0o600, 0o700, 0o700]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (entry, *entry.parents[:3])] == [0o600, 0o700, 0o700, 0o700]
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file to another user")
@@ -187,27 +189,59 @@ def test_what_belongs_to_another_user_is_not_read():
     [entry] = files()
     os.chown(entry, 12345, -1)
     assert not build().report.cache_hit
-    os.chown(entry.parent, 12345, -1)
+    os.chown(entry, 12345, -1)
+    os.chown(entry.parents[1], 12345, -1)
     with pytest.warns(cache.CacheWarning, match="belongs to another user"):
         assert not build().report.cache_hit
 
 
-def test_few_writes_scan_the_folder_even_when_it_is_full(monkeypatch):
-    scans, real = [], cache.entries
-    monkeypatch.setattr(cache, "entries", lambda: scans.append(1) or real())
-    monkeypatch.setenv("TILECORE_CACHE_SIZE", "16000")
-    for number in range(320):
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_a_cache_that_root_made_serves_other_users(monkeypatch):
+    build()
+    [entry] = files()
+    monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    assert build().report.cache_hit
+    entry.chmod(0o666)
+    with pytest.warns(cache.CacheWarning, match="belongs to another user"):
+        assert not build().report.cache_hit
+
+
+def test_a_write_looks_at_few_entries_even_when_the_cache_is_full(monkeypatch):
+    seen, real = [], cache._listed
+    monkeypatch.setattr(cache, "_listed", lambda folder: seen.extend(found := real(folder)) or found)
+    monkeypatch.setenv("TILECORE_CACHE_SIZE", "60000")
+    for number in range(900):
+        seen.clear()
         cache.write(str(number), bytes(100))
-        assert len(scans) == 1 or number >= 160
-        assert sum(entry.size for entry in real()) <= 16000
-    assert len(scans) <= 17 and cache.read("319") and len(real()) >= 150
+        assert len(seen) < 60
+    assert len(files()) == 600 and cache.read("899") and not cache.read("0")
 
 
-@pytest.mark.parametrize("ledger", [b"", b"\xff\x00", b"1 bytes, counted at 5"])
-def test_a_damaged_or_old_ledger_is_counted_again(monkeypatch, ledger):
+def test_a_hit_keeps_an_entry_that_the_ledger_takes_for_the_oldest(monkeypatch):
+    monkeypatch.setenv("TILECORE_CACHE_SIZE", "300")
     for key in "abc":
         cache.write(key, bytes(100))
-    pathlib.Path(cache.root(), "ledger", "kernels").write_bytes(ledger)
+    os.utime(next(file for file in files() if file.stem == "a"), (2e9, 2e9))
+    cache.write("d", bytes(100))
+    assert len(files()) == 3 and cache.read("a")
+
+
+def test_an_answer_is_remembered_for_its_question_unless_it_is_damaged():
+    assert [cache.remembered(*pair) for pair in (("q", lambda: "1"), ("q", None), ("r", lambda: "2"))] == [
+        "1",
+        "1",
+        "2",
+    ]
+    for file in pathlib.Path(cache.root(), "answers").iterdir():
+        file.write_bytes(file.read_bytes()[:-1] + b"7")
+    assert cache.remembered("q", lambda: "3") == "3"
+
+
+@pytest.mark.parametrize("ledger", [b"", b"\xff\x00", bytes(32 + 4096)])
+def test_a_damaged_ledger_is_counted_again(monkeypatch, ledger):
+    for key in "abc":
+        cache.write(key, bytes(100))
+    pathlib.Path(cache.root(), "ledger", "shards").write_bytes(ledger)
     monkeypatch.setenv("TILECORE_CACHE_SIZE", "250")
     cache.write("d", bytes(100))
     assert len(files()) == 2

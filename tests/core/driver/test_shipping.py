@@ -37,7 +37,7 @@ def test_an_exported_kernel_runs_with_no_toolchain_and_no_source(target, tmp_pat
     np.savez(tmp_path / "inputs.npz", *case.calls[-1])
     code = """if True:
         import sys, numpy as np
-        for name in ("cuda.bindings.nvrtc", "cuda.bindings.nvjitlink", "tilecore.language", "tilecore.compiler"):
+        for name in ("tilecore_cuda.toolchains", "tilecore.language", "tilecore.compiler"):
             sys.modules[name] = None
         import tilecore
         kernel = tilecore.load("matmul.tile")

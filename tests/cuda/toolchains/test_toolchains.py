@@ -1,5 +1,6 @@
 """NVRTC and nvcc: flags, figures, headers, linking and reproducibility. No GPU is needed."""
 
+import re
 import shutil
 
 import llvmlite.binding as llvm
@@ -10,11 +11,13 @@ from tilecore.context import Library, PassContext, Target
 from tilecore.errors import TileError
 from tilecore.ir import FrozenMap, build
 from tilecore_cuda.plan import LaunchPlan
-from tilecore_cuda.toolchains import Nvcc, Nvrtc, cache_key, nvrtc
+from tilecore_cuda.toolchains import Nvcc, Nvrtc, cache_key, nvrtc_calls
 from tilecore_cuda.toolchains.compiler import Form, Output, Unit, binary_of
 
 needs_toolkit = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
-each_toolchain = pytest.mark.parametrize("toolchain", [Nvrtc(), pytest.param(Nvcc(), marks=needs_toolkit)], ids=repr)
+each_toolchain = pytest.mark.parametrize(
+    "toolchain", [Nvrtc(), pytest.param(Nvcc(), marks=needs_toolkit)], ids=lambda toolchain: toolchain.name
+)
 
 PLAIN = Source('extern "C" __global__ void k(float *a) { a[0] = a[1] / a[2]; }')
 CALLER = Source("""extern "C" __device__ float bump(float);
@@ -37,7 +40,7 @@ def write(path, contents):
 
 def bump(folder, kind, stem="bump"):
     if kind in ("ptx", "ltoir"):
-        contents = nvrtc._compile(["-arch=sm_90a"], Unit("bump.cu", BUMP_CU), Form[kind.upper()]).contents
+        contents = nvrtc_calls.compile_unit(["-arch=sm_90a"], Unit("bump.cu", BUMP_CU), Form[kind.upper()]).contents
     else:
         contents = {"cu": BUMP_CU, "ll": BUMP_LL, "bc": llvm.parse_assembly(BUMP_LL).as_bitcode()}[kind]
     return write(folder / f"{stem}.{kind}", contents)
@@ -101,7 +104,7 @@ def test_a_build_does_not_depend_on_the_working_folder(toolchain, linked, tmp_pa
 @each_toolchain
 def test_the_identity_is_the_exact_build_without_a_path(toolchain):
     [text] = toolchain.identity().values()
-    assert ", V1" in text and "/usr" not in text and "site-packages" not in text
+    assert re.search(r"1[23]\.\d+.*[Bb]uild", text) and "/usr" not in text and "site-packages" not in text
 
 
 def test_source_may_include_cuda_and_c_headers():

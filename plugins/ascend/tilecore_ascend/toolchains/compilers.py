@@ -53,8 +53,8 @@ def _folder_of_this_process() -> tempfile.TemporaryDirectory[str]:
 
 def _home() -> Path:
     with contextlib.suppress(OSError):
-        if cache.is_enabled():
-            return Path(cache.private_folder("ascend"))
+        if cache.is_enabled() and os.access(folder := cache.private_folder("ascend"), os.W_OK):
+            return Path(folder)
     return Path(_folder_of_this_process().name)
 
 

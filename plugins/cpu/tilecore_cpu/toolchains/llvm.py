@@ -2,18 +2,47 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import json
+import os
 from collections.abc import Mapping
 
 import attrs
+import llvmlite
 
+from tilecore import cache
 from tilecore.backend import Binary, Source
 from tilecore.context import PassContext
 from tilecore.errors import TileError
 from tilecore.ir import FrozenMap
-from tilecore_cpu.interface import Plan
-from tilecore_cpu.machine import machine_of
+from tilecore_cpu.machine import ARCHITECTURES, USEFUL, machine_of
 
 _LEVEL = 2
+#: The lines of /proc/cpuinfo that say what a processor is and can do, on x86-64 and on AArch64.
+_PROCESSOR = ("vendor_id", "cpu family", "model", "stepping", "flags", "CPU ", "Features")
+
+
+def _ask_llvm(arch: str) -> str:
+    import llvmlite.binding as llvm
+
+    machine, version = machine_of(arch), ".".join(map(str, llvm.llvm_version_info))
+    found = {"llvm": version, "llvmlite": llvmlite.__version__, "triple": machine.triple, "cpu": machine.tuning}
+    return json.dumps(found | {"features": machine.flags})
+
+
+@functools.cache
+def _identity(arch: str) -> dict[str, str]:
+    """LLVM takes longer to load than a hit of the cache, so the cache keeps what it says of each kind of processor."""
+    try:
+        with open("/proc/cpuinfo") as lines:
+            processor = [line for line in itertools.takewhile(str.strip, lines) if line.startswith(_PROCESSOR)]
+        size = os.path.getsize(os.path.join(llvmlite.__path__[0], "binding", "libllvmlite.so"))
+    except OSError:
+        processor, size = [], 0
+    question = repr(("llvm", llvmlite.__version__, size, arch, processor, ARCHITECTURES, USEFUL))
+    ask = functools.partial(_ask_llvm, arch)
+    return dict(json.loads(cache.remembered(question, ask) if processor else ask()))
 
 
 @attrs.frozen
@@ -23,25 +52,16 @@ class Llvm:
     arch: str
 
     def identity(self) -> Mapping[str, str]:
-        import llvmlite
-        import llvmlite.binding as llvm
-
-        machine = machine_of(self.arch)
-        return {
-            "llvm": ".".join(map(str, llvm.llvm_version_info)),
-            "llvmlite": llvmlite.__version__,
-            "triple": machine.triple,
-            "cpu": machine.tuning,
-            "features": machine.flags,
-        }
+        return _identity(self.arch)
 
     def flags(self, ctx: PassContext) -> tuple[str, ...]:
-        machine = machine_of(self.arch)
-        return f"-O{_LEVEL}", f"-mtriple={machine.triple}", f"-mtune={machine.tuning}", f"-mattr={machine.flags}"
+        known = _identity(self.arch)
+        return f"-O{_LEVEL}", f"-mtriple={known['triple']}", f"-mtune={known['cpu']}", f"-mattr={known['features']}"
 
     def build(self, source: Source, ctx: PassContext) -> Binary:
         import llvmlite.binding as llvm
 
+        from tilecore_cpu.interface import Plan
         from tilecore_cpu.toolchains.linking import link
         from tilecore_native.jit import Modules
 

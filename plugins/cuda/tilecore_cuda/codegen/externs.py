@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 
+from tilecore.context import SANITIZE
 from tilecore.errors import TileError
 from tilecore.ir import Address, Assert, CallExtern, DType, Expr, Print, Scope, build
 from tilecore.ir.dtypes import BOOL, FLOAT64, HANDLE, INT64, UINT64
@@ -145,5 +147,7 @@ def write_print(out: Writer, stmt: Print) -> None:
 
 def write_assert(out: Writer, stmt: Assert) -> None:
     file, line = (stmt.loc.file, stmt.loc.line) if stmt.loc else ("", 0)
+    if not out.ctx[SANITIZE]:  # a cubin that names a folder is compiled again when the program moves
+        file = os.path.basename(file)
     failure = call("__assertfail", quote(stmt.message), quote(file), line, quote(out.launch.name), 1)
     out.line(f"if ({prefix('!', out.expr(stmt.condition))}) {failure};")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import os
 from collections.abc import Iterable
 
 from tilecore import ir
@@ -63,7 +64,8 @@ class Writer(Printer):
         result, last = [], None
         for text, loc in self.lines:
             if loc and loc != last and text.strip() != "}":
-                file = quote(loc.file.replace('"', "'"))  # NVRTC would copy a double quote into the PTX unescaped
+                # With no folder, so that the cubin stays true when the program moves. NVRTC would not escape a quote.
+                file = quote(os.path.basename(loc.file).replace('"', "'"))
                 result.append(f"#line {loc.line}" + ("" if last and last.file == loc.file else f" {file}"))
                 last = loc
             result.append(text)

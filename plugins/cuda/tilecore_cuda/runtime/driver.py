@@ -143,10 +143,3 @@ def device_arch(device: int | None = None) -> str:
     device = current_device() if device is None else device
     major = attribute(device, Attribute.COMPUTE_CAPABILITY_MAJOR)
     return f"sm_{major}{attribute(device, Attribute.COMPUTE_CAPABILITY_MINOR)}{'a' if major == 9 else ''}"
-
-
-def multiprocessors(arch: str) -> int | None:
-    """How many the current device has, if it is of this architecture. It never starts the driver just to ask."""
-    if not start.cache_info().currsize or not is_usable() or device_arch() != arch:
-        return None
-    return attribute(current_device(), Attribute.MULTIPROCESSOR_COUNT)

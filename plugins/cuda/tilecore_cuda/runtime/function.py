@@ -10,8 +10,7 @@ from tilecore.backend import Artifact
 from tilecore.errors import ArgumentError, TileError
 from tilecore.ir import build
 from tilecore.ir.dtypes import INT64
-from tilecore_cuda.isa import TensorMap
-from tilecore_cuda.plan import LaunchPlan
+from tilecore_cuda.plan import LaunchPlan, TensorMap
 from tilecore_cuda.runtime import driver, tensor_maps
 from tilecore_cuda.runtime.contexts import Place
 from tilecore_cuda.runtime.libraries import Library

@@ -15,6 +15,8 @@ from tilecore_native import arrays
 from tilecore_native.binding import Call
 from tilecore_native.emitter import Emitter
 
+_NEWEST_CUDA = 13000
+
 
 class CudaLauncher:
     def __init__(self, artifact: Artifact) -> None:
@@ -43,6 +45,8 @@ class CudaLauncher:
                     return library, [Function(artifact, plan, library, place) for plan in artifact.source.plan]
         except driver.DriverError as error:
             if (arch := driver.device_arch(device)) == artifact.target.arch:
+                if driver.version() < _NEWEST_CUDA:
+                    error.add_note("If CUDA 13 built this kernel, this driver is too old: build it with CUDA 12.")
                 raise
             advice = f'was compiled for {artifact.target.arch}, but cuda:{device} needs the target "cuda:{arch}"'
             raise TileError(f"{artifact.signature.name} {advice}") from error

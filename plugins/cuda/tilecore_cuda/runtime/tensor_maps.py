@@ -9,7 +9,7 @@ from typing import Any
 
 from tilecore.ir import Expr, build
 from tilecore.ir.dtypes import INT64
-from tilecore_cuda.isa import TensorMap
+from tilecore_cuda.plan import TensorMap
 from tilecore_cuda.runtime import driver
 from tilecore_native import host
 from tilecore_native.binding import word_of

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import functools
 import re
+from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
 from tilecore.backend import Binary, Source
@@ -39,6 +41,20 @@ class Output(NamedTuple):
 
 class Compile(Protocol):
     def __call__(self, unit: Unit, form: Form) -> Output: ...
+
+
+def c_strings(texts: Collection[str]) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * len(texts))(*(text.encode(errors="surrogateescape") for text in texts))
+
+
+def fetch(library: ctypes.CDLL, getter: str, handle: ctypes.c_void_p) -> bytes:
+    """A result of NVRTC or nvJitLink. Each has one function that gives its size, and one that copies it out."""
+    size = ctypes.c_size_t()
+    library[f"{getter}Size"](handle, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value + 1)
+    if size.value:
+        library[getter](handle, buffer)
+    return buffer.raw[: size.value]
 
 
 _FIGURES = {

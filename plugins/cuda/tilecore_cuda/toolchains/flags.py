@@ -8,12 +8,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from tilecore.context import Option, PassContext
+from tilecore.context import PassContext
 from tilecore.errors import TileError
-
-REGISTER_USAGE_LEVEL = Option(
-    "tl.ptxas_register_usage_level", 5, "From 0 to 10: how freely ptxas spends registers on optimisation."
-)
+from tilecore_cuda.options import REGISTER_USAGE_LEVEL
 
 #: The options that take a value: each spelling, and the prefix that the value is joined to.
 _WITH_VALUE = {

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
-import pathlib
+import os
 import re
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from tilecore.context import PassContext
-from tilecore_cuda.toolchains import linking
+from tilecore_cuda.toolchains import toolkit
 from tilecore_cuda.toolchains.flags import normalize, values_of
+
+if TYPE_CHECKING:
+    import pathlib
 
 _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl")
 _QUOTED_INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
@@ -19,14 +22,14 @@ _QUOTED_INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 def cache_key(ctx: PassContext) -> Mapping[str, str]:
     """The fields for the `tilecore_cache_key` hook. A kernel with no library and no include path has none."""
     fields = {}
-    suffixes = {pathlib.Path(library.path).suffix for library in ctx.libraries}
+    suffixes = {os.path.splitext(library.path)[1] for library in ctx.libraries}
     if suffixes:
-        fields["nvjitlink"] = _linker_build()
+        fields["nvjitlink"] = toolkit.nvjitlink().build()
     if suffixes & {".ll", ".bc"}:
         import llvmlite
 
         fields["llvmlite"] = llvmlite.__version__
-    if headers := _headers(ctx):
+    if (ctx.flags or suffixes) and (headers := _headers(ctx)):
         fields["headers"] = _digest(headers)
     return fields
 
@@ -39,18 +42,10 @@ def _digest(paths: Iterable[pathlib.Path]) -> str:
     return digest.hexdigest()
 
 
-@functools.cache
-def _linker_build() -> str:
-    """The linker's build: the two digits of its version that nvJitLink reports, and the size of its library."""
-    from cuda.pathfinder import load_nvidia_dynamic_lib
-
-    major, minor = linking.linker().version()
-    path = load_nvidia_dynamic_lib("nvJitLink").abs_path
-    return f"{major}.{minor}, {pathlib.Path(path).stat().st_size if path else 0} bytes"
-
-
 def _headers(ctx: PassContext) -> list[pathlib.Path]:
     """The headers under each `-I` folder, and whatever a `.cu` library or a pre-included file includes by name."""
+    import pathlib
+
     flags = list(normalize(ctx.flags))
     found = {
         path.resolve()

@@ -6,24 +6,29 @@ PTX, is called. Symbols are checked first: the linker names no file for a duplic
 
 from __future__ import annotations
 
+import ctypes
+import os
 import pathlib
 import re
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilecore.backend import Binary, Source
 from tilecore.context import Library, PassContext
 from tilecore.errors import TileError
 from tilecore.tools import run_tool
-from tilecore_cuda.toolchains.compiler import Compile, Form, Output, Unit, binary_of, failure
+from tilecore_cuda.codegen import pin_lines
+from tilecore_cuda.toolchains import toolkit
+from tilecore_cuda.toolchains.compiler import Compile, Form, Output, Unit, binary_of, c_strings, failure, fetch
 from tilecore_cuda.toolchains.flags import device_flags, values_of
 
 _KERNEL = "the kernel's own source"
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _FUNCTION = re.compile(r"\.visible\s+\.(?:func|entry)\s*(?:\([^)]*\))?\s*([\w$]+)\s*(?:\([^)]*\))?[^;{]*\{")
 _VARIABLE = re.compile(r"\.visible\s+\.(?:global|const|shared)(?:\s+(?:\.\S+|\d+))*\s+([\w$]+)")
+_INPUT_TYPES = {Form.PTX: 2, Form.LTOIR: 3}  # of `nvJitLinkInputType`
 _CLASH = re.compile(r"named '([^']+)': symbol multiply defined")
 
 
@@ -39,8 +44,6 @@ class _Refused(Exception):
 
 
 def build(source: Source, ctx: PassContext, compile: Compile) -> Binary:
-    from tilecore_cuda.codegen import pin_lines  # which a warm start never loads
-
     kernel = Unit("kernel.cu", pin_lines(source.text))
     if not ctx.libraries:
         return binary_of(compile(kernel, Form.CUBIN), source, ctx.target.arch)
@@ -51,16 +54,6 @@ def build(source: Source, ctx: PassContext, compile: Compile) -> Binary:
         return binary_of(_link(inputs, _link_flags(ctx)), source, ctx.target.arch)
     except _Refused as log:
         raise failure(f"{', '.join(paths)} could not be linked", str(log), paths) from None
-
-
-def linker() -> Any:
-    try:
-        from cuda.bindings import nvjitlink
-
-        nvjitlink.version()
-    except (ImportError, RuntimeError) as error:
-        raise TileError(f"linking needs nvJitLink: `pip install nvidia-nvjitlink` ({error})") from error
-    return nvjitlink
 
 
 def _defined(ptx: bytes) -> frozenset[str]:
@@ -104,28 +97,25 @@ def _link_flags(ctx: PassContext) -> list[str]:
 
 
 def _link(inputs: Sequence[_Input], flags: Sequence[str]) -> Output:
-    nvjitlink = linker()
-    handle = nvjitlink.create(len(flags), list(flags))
-
-    def fetch(what: str) -> bytes:
-        buffer = bytearray(getattr(nvjitlink, f"get_{what}_size")(handle))
-        if buffer:
-            getattr(nvjitlink, f"get_{what}")(handle, buffer)
-        return bytes(buffer)
+    linker, handle = toolkit.nvjitlink().load(), ctypes.c_void_p()
 
     def log(kind: str) -> str:
-        return fetch(f"{kind}_log").rstrip(b"\0").decode(errors="replace")
+        return fetch(linker, f"nvJitLinkGet{kind}Log", handle).rstrip(b"\0").decode(errors="replace")
+
+    def check(status: int) -> None:
+        if status:
+            raise _Refused((log("Error") if handle else "") or f"nvJitLink failed with status {status}")
 
     try:
+        check(linker.nvJitLinkCreate(ctypes.byref(handle), len(flags), c_strings(flags)))
         for path, form, contents, _ in inputs:
-            name = pathlib.Path(path).name
-            nvjitlink.add_data(handle, getattr(nvjitlink.InputType, form.name), contents, len(contents), name)
-        nvjitlink.complete(handle)
-        return Output(fetch("linked_ptx" if "-ptx" in flags else "linked_cubin"), log("info"))
-    except nvjitlink.nvJitLinkError as error:
-        raise _Refused(log("error") or str(error)) from None
+            size, name = ctypes.c_size_t(len(contents)), os.fsencode(os.path.basename(path))
+            check(linker.nvJitLinkAddData(handle, _INPUT_TYPES[form], contents, size, name))
+        check(linker.nvJitLinkComplete(handle))
+        return Output(fetch(linker, f"nvJitLinkGetLinked{'Ptx' if '-ptx' in flags else 'Cubin'}", handle), log("Info"))
     finally:
-        nvjitlink.destroy(handle)
+        if handle:
+            linker.nvJitLinkDestroy(ctypes.byref(handle))
 
 
 def _refuse_duplicates(inputs: Sequence[_Input], ctx: PassContext, compile: Compile) -> None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import importlib
-import importlib.abc
 import importlib.machinery
 import types
+from typing import Any
 
 _ADAPTERS = "tilecore_passes._released.adapters"
 
@@ -82,12 +82,17 @@ _HOMES: dict[str, dict[str, str]] = {
 }
 
 
-class OldHomes(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class OldHomes:
     """Makes the old modules importable, by `import` and by `pickle`."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> importlib.machinery.ModuleSpec | None:
         package, _, module = name.partition(".")
-        return importlib.machinery.ModuleSpec(name, self) if package == "tilecore_passes" and module in _HOMES else None
+        loader: Any = self  # deriving from `importlib.abc.Loader` would cost every process 10 ms of imports
+        is_old = package == "tilecore_passes" and module in _HOMES
+        return importlib.machinery.ModuleSpec(name, loader) if is_old else None
+
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> None:
+        """Leave it to Python."""
 
     def exec_module(self, module: types.ModuleType) -> None:
         names: dict[str, object] = {}
