@@ -7,16 +7,17 @@ import inspect
 import platform
 import sys
 import textwrap
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import tilecore
-from tilecore import cache
-from tilecore.errors import InternalError, TileError
+from tilecore import cache, probing
+from tilecore.device import processors
+from tilecore.errors import TileError
 from tilecore.options import declared_options
 from tilecore.pipeline import Pipeline
-from tilecore.plugins import PluginWarning, registry
-from tilecore.targets import Backend, install_hint, missing_kinds, resolve_target
+from tilecore.targets import Backend, install_hint, resolve_target
 from tilecore.text import aligned, size_of
 
 
@@ -24,37 +25,31 @@ def _section(title: str, rows: Iterable[Sequence[str]]) -> None:
     print(title, *(f"  {line}" for line in aligned(rows)), "", sep="\n")
 
 
-def _describe_target(name: str) -> Iterator[tuple[str, str]]:
-    try:
-        backend = Backend(resolve_target(name))
-        toolchains = backend.toolchains()
-        usable = backend.kind.is_usable()
-    except (TileError, InternalError) as error:
-        yield name, str(error)
-        return
-    yield str(backend.target), "can run here" if usable else "cannot run here: no device or driver for it was found"
-    for tool in toolchains:
-        try:
-            state = ", ".join(f"{key} {value}" for key, value in backend.identity(toolchains[tool]).items())
-        except TileError as error:
-            yield "", f"toolchain {tool}: unavailable: {error}"
-        else:
-            yield "", f"toolchain {tool}: {textwrap.shorten(state, 100, placeholder=' ...') or 'built in'}"
+def _describe_target(name: str, found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    answers = {found.get("step", "compiles"): f"no: {found['death']}"} if "death" in found else {}
+    answers = {"runs": "no: nothing could be compiled to try"} | answers | dict(found)
+    yield found.get("target", name), f"compiles: {' '.join(answers['compiles'].split())}"
+    yield "", f"runs: {' '.join(answers['runs'].split())}"
+    for tool, state in found.get("toolchains", ()):
+        brief = state if state.startswith("unavailable") else textwrap.shorten(state, 100, placeholder=" ...")
+        yield "", f"toolchain {tool}: {brief}"
+    if found.get("step") == "toolchains":
+        yield "", f"a toolchain is unavailable: {found['death']}"
 
 
 def doctor(_: argparse.Namespace) -> int:
-    """List the plugins, targets and toolchains, and say how to get what is missing."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", PluginWarning)
-        found = registry()
-    print(f"tilecore {tilecore.__version__}, Python {platform.python_version()}, {sys.platform}\n")
-    states = dict.fromkeys(found.plugins, "") | {plugin: f"disabled: {why}" for plugin, why in found.disabled.items()}
-    _section("Plugins", ((p.name, f"{p.distribution} {p.version}", state) for p, state in sorted(states.items())))
-    aliases = {alias for kind in found.targets.unambiguous() for alias in kind.aliases}
-    rows = [row for name in sorted(found.targets.keys() - aliases) for row in _describe_target(name)]
-    _section("Targets", rows + [(kind, f"not installed. {install_hint(kind)}") for kind in missing_kinds()])
-    print(f"Default target: {resolve_target()}\nCache: {cache.root()}")
-    return 1 if found.disabled else 0
+    """List the plugins, try to compile and to run a kernel on each target, and say how to get what is missing."""
+    print(f"tilecore {tilecore.__version__}, Python {platform.python_version()}, {sys.platform}\n", flush=True)
+    survey = probing.findings()
+    if "plugins" not in survey:
+        raise TileError(f"{survey.get('step', 'starting Python')} failed: {survey['death']}")
+    _section("Plugins", survey["plugins"])
+    with ThreadPoolExecutor(processors()) as pool:
+        trials = zip(survey["targets"], pool.map(probing.findings, survey["targets"]), strict=True)
+        rows = [row for name, found in trials for row in _describe_target(name, found)]
+    _section("Targets", rows + [(kind, f"not installed. {install_hint(kind)}") for kind in survey["missing"]])
+    print(f"Default target: {survey.get('default') or 'none: ' + survey['death']}\nCache: {cache.root()}")
+    return 1 if any(state for *_, state in survey["plugins"]) else 0
 
 
 def passes(arguments: argparse.Namespace) -> int:

@@ -31,14 +31,16 @@ def run_tool(
     *,
     cwd: str | os.PathLike[str] | None = None,
     env: Mapping[str, str] | None = None,
+    timeout: float | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Run a program and capture its output. The caller checks the exit status.
 
-    `env`, if given, is its whole environment. A program that is missing, or that stalls, is a `TileError`.
+    `env`, if given, is its whole environment. A program that is missing, or that stalls for `timeout` seconds (by
+    default, `tool_timeout()`), is a `TileError`.
     """
     if isinstance(argv, str):
         raise TypeError("run_tool takes a list of arguments, not a command line")
-    command, timeout = [os.fspath(part) for part in argv], tool_timeout()
+    command, timeout = [os.fspath(part) for part in argv], timeout or tool_timeout()
     try:
         process = subprocess.Popen(
             command,

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -6,23 +7,75 @@ import pytest
 import toy
 
 import tilecore
+from tilecore import probing
 from tilecore.cli import main
 
+TROUBLED = """
+    import os, time
+    KINDS = "crashes", "hangs", "raises"
 
-def test_doctor_lists_plugins_targets_and_toolchains(site, capsys):
-    assert main(["doctor"]) == 0
-    words = " ".join(capsys.readouterr().out.split())
-    assert "toy toy-dist 1.0" in words and "toy can run here toolchain echo: version 1" in words
-    assert "Default target: c" in words and "plaything" not in words
+    class Crashing(toy.Echo):
+        def build(self, source, ctx):
+            os.kill(os.getpid(), 9)
+
+    @tilecore.hookimpl
+    def tilecore_targets():
+        return [tilecore.TargetKind(name, ()) for name in KINDS]
+
+    @tilecore.hookimpl
+    def tilecore_generator(target):
+        return toy.generate if target.kind in KINDS else None
+
+    @tilecore.hookimpl
+    def tilecore_toolchains(target):
+        return [Crashing() if target.kind == "crashes" else toy.Echo()] if target.kind in KINDS else []
+
+    @tilecore.hookimpl
+    def tilecore_runtime(target):
+        return {"hangs": lambda artifact: time.sleep(1000), "raises": lambda artifact: 1 / 0}.get(target.kind)
+"""
+
+
+def doctor(capsys, monkeypatch, targets, status=0):
+    """What it prints. Each trial takes a process, so only some targets get one."""
+    real = probing.findings
+    monkeypatch.setattr(probing, "findings", lambda name="": real(name) if name else real() | {"targets": targets})
+    assert main(["doctor"]) == status
+    return " ".join(capsys.readouterr().out.split())
+
+
+def test_doctor_tries_to_compile_and_to_run(site, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("BISHENG_HOME", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "plaything" not in probing.findings()["targets"]
+    words = doctor(capsys, monkeypatch, ["ascend", "cpu", "cuda"])
+    assert "toy toy-dist 1.0" in words and "Default target: cpu" in words
+    assert "cpu compiles: yes runs: yes toolchain llvm: llvm" in words
+    assert "cuda:sm_90a compiles: yes runs: no: no NVIDIA" in words
+    assert re.search(r"ascend:a2 compiles: no: .* runs: no: .* toolchain bisheng: unavailable: cannot find", words)
 
 
 def test_doctor_explains_what_is_broken(site, capsys, monkeypatch):
     site.install("old", "TILECORE_API = 0")
     monkeypatch.setenv("TOY_VERSION", "broken")
+    words = doctor(capsys, monkeypatch, ["toy"], status=1)
+    assert "disabled: it was written for plugin API 0" in words
+    assert "toy compiles: no: the toy toolchain does not answer runs: no" in words
+
+
+def test_doctor_outlives_a_backend(site, capsys, monkeypatch):
+    site.install("troubled", TROUBLED)
+    monkeypatch.setenv("TILECORE_TOOL_TIMEOUT", "6")
+    words = doctor(capsys, monkeypatch, ["hangs", "crashes", "raises"])
+    assert "crashes compiles: no: the process ended (Killed) runs: no" in words
+    assert "hangs compiles: yes runs: no: it gave no answer in 6 s" in words
+    assert "raises compiles: yes runs: no: ZeroDivisionError" in words
+
+
+def test_doctor_names_a_plugin_that_ends_the_process(site, capsys):
+    site.install("fatal", "import os; os._exit(0)")
     assert main(["doctor"]) == 1
-    output = capsys.readouterr().out
-    assert "disabled: it was written for plugin API 0" in output
-    assert "toolchain echo: unavailable: the toy toolchain does not answer" in output
+    assert "importing plugin 'fatal' of fatal-dist 1.0 failed: the process ended" in capsys.readouterr().err
 
 
 def test_passes_lists_the_pipeline_in_order_and_then_the_rest(site, capsys):
