@@ -73,12 +73,12 @@ def matmul_ms(target, threads):
     return float(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True, timeout=600).stdout)
 
 
-def call_us(target):
-    a, b, c = np.ones((3, 64), "float32")
+def call_us(target, library):
+    a, b, c = (library.ones(64, dtype=library.float32) for _ in range(3))
     kernel = tilecore.compile(programs.add(T, 64, "float32", 64, 64), target=target)
     kernel(a, b, c)
     assert (c == 2).all()
-    calls = lambda: kernel(a, b, c), lambda: np.add(a, b, out=c)
+    calls = lambda: kernel(a, b, c), lambda: library.add(a, b, out=c)
     return [1e6 * min(timeit.repeat(call, number=SMALL_CALLS, repeat=ROUNDS)) / SMALL_CALLS for call in calls]
 
 
@@ -89,7 +89,9 @@ def main(target):
         print(f"{workload.__name__:12}{theirs}  tilecore {ours:.2f} ms  {min(libraries.values()) / ours:.2f}x")
     one, two = np.min([[matmul_ms(target, threads) for threads in "12"] for _ in range(2)], axis=0)
     print(f"{'threads':12}matmul on one {one:.2f} ms  on two {two:.2f} ms  {one / two:.2f}x")
-    print("{:12}tilecore {:.2f} us  numpy.add {:.2f} us".format("call", *call_us(target)))
+    for library in (np, torch):
+        ours, theirs = call_us(target, library)
+        print(f"{'call':12}tilecore {ours:.2f} us  {library.__name__}.add {theirs:.2f} us")
 
 
 if __name__ == "__main__":

@@ -52,7 +52,19 @@ _HOMES = {
     "pipeline": ("Pipeline",),
     "tuning": ("autotune",),
 }
-_MODULES = ("cache", "compat", "errors", "ir", "language", "layout", "profiler", "testing", "tools", "tuning")
+_MODULES = (
+    "cache",
+    "compat",
+    "errors",
+    "ir",
+    "language",
+    "layout",
+    "profiler",
+    "testing",
+    "tools",
+    "torch_ops",
+    "tuning",
+)
 
 
 def cdiv(a: int, b: int) -> int:

@@ -15,9 +15,11 @@ from tilecore.backend import Artifact, Signature
 from tilecore.bundle import Report
 from tilecore.context import PassContext, Target
 from tilecore.errors import TileError
+from tilecore.gate import Gate
+from tilecore.gradients import Gradient, Names, Request
 from tilecore.ir import Buffer, DType, Expr, Kernel, Var, static
 from tilecore.pipeline import Pipeline, Step, without_composites
-from tilecore.targets import Backend
+from tilecore.targets import Backend, is_on_host
 
 
 @attrs.frozen
@@ -62,7 +64,7 @@ class CompiledKernel(functools.partial[Any]):
     It is a `partial` of the runtime's callable, so that no Python frame comes between a call and the launch.
     """
 
-    __slots__ = ("_entry", "_lock", "artifact", "recipe", "report")
+    __slots__ = ("_entry", "_gate", "_gradient", "_lock", "_traceable", "artifact", "recipe", "report")
 
     def __new__(cls, artifact: Artifact, report: Report, recipe: Recipe | None = None) -> Self:
         return super().__new__(cls, cls._first_call)
@@ -70,18 +72,56 @@ class CompiledKernel(functools.partial[Any]):
     def __init__(self, artifact: Artifact, report: Report, recipe: Recipe | None = None) -> None:
         self.artifact, self.report, self.recipe = artifact, report, recipe
         self._entry: Callable[..., Any] | None = None
+        self._gate: Gate | None = None
         self._lock = forking.ProcessLock()
+        self.gradient = Gradient()
         self._point_at(self._first_call)
 
     def _point_at(self, function: Callable[..., Any]) -> None:
         self.__setstate__((function, (), {}, vars(self)))  # type: ignore[attr-defined]
 
+    def entry(self) -> Callable[..., Any]:
+        """The runtime's callable, which launches without torch's knowledge. It loads the kernel, if need be."""
+        if self._entry is None:
+            with forking.postponed(), self._lock.held():
+                self._entry = self._entry or Backend(self.target).runtime()(self.artifact)
+        return self._entry
+
     def _first_call(self, /, *args: Any, **keywords: Any) -> Any:
+        """Load the kernel, and put it behind its gate. A call that torch only records needs no device."""
         with forking.postponed(), self._lock.held():
-            if self._entry is None:
-                self._entry = Backend(self.target).runtime()(self.artifact)
-                self._point_at(self._entry)
-        return self._entry(*args, **keywords)
+            on_host = is_on_host(Backend(self.target).kind)
+            gate = self._gate = self._gate or Gate(self.signature, on_host, self.gradient, self._through_torch)
+        if not keywords and not gate.admits(*args):
+            return self._through_torch(*args)
+        entry = self.entry()
+        gated = entry.behind(gate) if hasattr(entry, "behind") else gate.around(entry)
+        self._point_at(gated)
+        return gated(*args, **keywords)
+
+    def _through_torch(self, *args: Any) -> Any:
+        return loading.torch_ops.call_kernel(self, self._gate, args)
+
+    @property
+    def gradient(self) -> Gradient:
+        """What autograd is told of the kernel."""
+        return self._gradient
+
+    @gradient.setter
+    def gradient(self, gradient: Gradient) -> None:
+        self._gradient = gradient
+        self._traceable: Callable[..., Any] | None = None
+        if self._gate:
+            self._gate.set_gradient(gradient)
+
+    def register_backward(self, backward: Callable[..., Any], *, saved: Names = None, wrt: Names = None) -> None:
+        """Give the kernel a gradient in torch: `backward(*saved, *gradients of the results)` returns those of `wrt`.
+
+        `saved` names parameters, outputs included; by default, the inputs that the kernel does not write. `wrt` names
+        inputs; by default, the floating-point tensors among those. The results are the floating-point outputs, and
+        then the floating-point arguments that the kernel writes.
+        """
+        self.gradient = Gradient(Request(backward, saved, wrt).resolve(self.signature))
 
     if sys.version_info >= (3, 13):  # only where it is needed: torch 2.11 cannot trace a descriptor in a module
 
@@ -94,7 +134,7 @@ class CompiledKernel(functools.partial[Any]):
         """What `torch.compile` traces in place of a partial. An ordinary call never comes this way."""
         if "torch._dynamo" not in sys.modules:
             return super().func
-        traceable: Callable[..., Any] = loading.torch_ops.traceable(self)
+        traceable = self._traceable = self._traceable or loading.torch_ops.traceable(self)
         return traceable
 
     @property
@@ -139,11 +179,12 @@ class CompiledKernel(functools.partial[Any]):
         _write(path, bundle.pack(self.artifact, self.report))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpacked, (bundle.pack(self.artifact, self.report),), vars(self) or None, None, None, _restore
+        state = vars(self) | ({"gradient": self.gradient} if self.gradient.backward else {})
+        return _unpacked, (bundle.pack(self.artifact, self.report),), state or None, None, None, _restore
 
     def __copy__(self) -> CompiledKernel:
         twin = CompiledKernel(self.artifact, self.report, self.recipe)
-        _restore(twin, vars(self))
+        _restore(twin, vars(self) | {"gradient": self.gradient})
         return twin
 
     def __deepcopy__(self, memo: object) -> CompiledKernel:
@@ -162,7 +203,8 @@ def _write(path: str | os.PathLike[str], data: bytes) -> None:
 
 
 def _restore(kernel: CompiledKernel, attributes: dict[str, Any]) -> None:
-    vars(kernel).update(attributes)
+    for name, value in attributes.items():
+        setattr(kernel, name, value)
 
 
 def _unpacked(data: bytes) -> CompiledKernel:

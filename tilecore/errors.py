@@ -6,7 +6,10 @@ import linecache
 
 import attrs
 
-__all__ = ["ArgumentError", "CheckError", "InternalError", "KernelWarning", "Loc", "TileError", "UnsupportedError"]
+__all__ = [
+    "ArgumentError", "CheckError", "GradientWarning", "InternalError", "KernelWarning", "Loc", "TileError",
+    "TuningWarning", "UnsupportedError",
+]  # fmt: skip
 
 
 @attrs.frozen
@@ -51,6 +54,14 @@ class CheckError(TileError):
 
 class KernelWarning(UserWarning):
     """A kernel compiles, but may give wrong results, as where threads may race."""
+
+
+class GradientWarning(UserWarning):
+    """Autograd wants a gradient through a kernel that has none, and takes the kernel's results for constants."""
+
+
+class TuningWarning(UserWarning):
+    """A tuned function runs a configuration that no search chose for its arguments, or cannot keep a record."""
 
 
 class InternalError(Exception):

@@ -6,18 +6,19 @@ import contextlib
 import functools
 import inspect
 import operator
-import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, overload
 
 import attrs
 
-from tilecore import ir, loading
+from tilecore import gate, ir, loading
+from tilecore.backend import Signature
 from tilecore.compiled import CompiledKernel
 from tilecore.compiler import compile_with
 from tilecore.context import Target
 from tilecore.errors import TileError
+from tilecore.gradients import Gradient, Names, Request
 from tilecore.language.eager import EagerFunction, Place, strides_of
 from tilecore.language.scopes import Rewritten
 from tilecore.language.sources import SourceError
@@ -55,13 +56,17 @@ class JitFunction:
 
     is_eager = False
     run_time: tuple[str, ...] = ()
+    unshaped: tuple[str, ...] = ()
 
     def __init__(self, function: Callable[..., Any], options: CompileOptions, rewritten: Rewritten | None) -> None:
         """`rewritten` is None for a function whose source cannot be read, which a lazy one can do without."""
         functools.update_wrapper(self, function, updated=())
         self.function, self.options, self._rewritten = function, options, rewritten
         self.signature = inspect.signature(function)
+        self.names = list(self.signature.parameters)
         self._bind = _binder(function, self.signature)
+        self._backward: Request | None = None
+        self._warned: set[bool] = set()
         self._forget()
 
     def _forget(self) -> None:
@@ -69,6 +74,8 @@ class JitFunction:
         annotated = self._rewritten.source.annotated_names if self._rewritten else ()
         self._known = Specializations(self.function, names, annotated, self.options)
         self._calls: Memo[Any, Any] = Memo()
+        #: What `torch.compile` guards on, for the calls that it has traced.
+        self.watched = types.SimpleNamespace()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -82,6 +89,20 @@ class JitFunction:
         vars(twin).update(vars(self), options=attrs.evolve(self.options, **changes))
         twin._forget()
         return twin
+
+    def register_backward(self, backward: Callable[..., Any], *, saved: Names = None, wrt: Names = None) -> None:
+        """Give each kernel that the function compiles from now on a gradient, as `CompiledKernel`'s method does.
+
+        For an eager function, `saved` may also name compile-time parameters. For a lazy one, `backward` is lazy too:
+        it is called with this function's arguments, and returns the backward kernel.
+        """
+        self._backward = Request(backward, saved, wrt)
+        self._forget()
+
+    def state(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> Callable[[], int]:
+        """A function whose result differs whenever this call would get another specialisation."""
+        values = self._bind(*args, **named)
+        return lambda: self._known.find(values).serial
 
     def get_tir(self, *args: Any, **named: Any) -> ir.Kernel:
         """The traced program for these arguments."""
@@ -107,13 +128,18 @@ class JitFunction:
             with self._known.tracing(specialization, values):
                 kernel = self.get_tir(*args, **named)
             self._known.count_compile(specialization, {})
-            return compile_with(kernel, self.options)
+            compiled, backward = compile_with(kernel, self.options), None
+            if lazy := self._backward:
+                request = attrs.evolve(lazy, function=lambda *given: lazy.function(*args, **named)(*given))
+                backward = request.resolve(compiled.signature)
+            compiled.gradient = Gradient(backward, self._warned)
+            return compiled
 
         return self._known.remembered((specialization,), build)  # type: ignore[no-any-return]
 
     def __call__(self, *args: Any, **named: Any) -> Any:
-        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-            return loading.torch_ops.call_jit(self, args, named)
+        if gate.is_traced(args, named):
+            return loading.torch_ops.call_function(self, args, named)
         return self._call(args, named)
 
     def _call(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -133,23 +159,31 @@ class EagerJitFunction(JitFunction):
             raise TileError(f"`{function.__name__}` is eager, so it takes no out_idx: make outputs with T.empty")
         self._eager, self.run_time, self.unshaped = eager, eager.run_time, eager.unshaped
         super().__init__(function, options, eager.rewritten)
-        self.names = list(self.signature.parameters)
         self._settings = _picker([k for k, name in enumerate(self.names) if name not in eager.run_time])
 
     def split(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The arguments that were given, and the keywords that name no parameter and so may name sizes."""
         given = self.signature.bind_partial(*args, **{k: v for k, v in named.items() if k in self.names})
+        omitted = [name for name in self._eager.optional if name not in given.arguments]
         given.apply_defaults()
-        return given.arguments, {k: v for k, v in named.items() if k not in self.names}
+        arguments = given.arguments
+        is_by_sizes = not any(hasattr(arguments.get(name), "shape") for name in self.run_time)
+        if is_by_sizes and not arguments.keys() >= set(self.run_time):  # no tensor was given, so none was left out
+            arguments = {name: value for name, value in arguments.items() if name not in omitted}
+        return arguments, {k: v for k, v in named.items() if k not in self.names}
 
     def _values(self, arguments: Mapping[str, Any]) -> tuple[Any, ...]:
         """The compile-time values."""
         return self._settings(tuple(arguments.get(name, _MISSING) for name in self.names))
 
     def _forms(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """The shape and type of each argument for a bare `T.Tensor`."""
-        arrays = {name: arguments[name] for name in self.unshaped if hasattr(arguments.get(name), "shape")}
-        return {name: (tuple(array.shape), array.dtype) for name, array in arrays.items()}
+        """What a trace reads of run-time arguments: which are None, some types, and a bare `T.Tensor`'s shape."""
+        arrays = {name: arguments[name] for name in self.run_time if hasattr(arguments.get(name), "shape")}
+        forms: dict[str, Any] = {name: None for name in self._eager.optional if arguments.get(name, True) is None}
+        forms |= {name: array.dtype for name, array in arrays.items() if name in self._eager.typed}
+        return forms | {
+            name: (tuple(arrays[name].shape), arrays[name].dtype) for name in self.unshaped if name in arrays
+        }
 
     def places(self, arguments: Mapping[str, Any]) -> dict[str, list[Place]]:
         values = self._values(arguments)
@@ -161,24 +195,46 @@ class EagerJitFunction(JitFunction):
 
         return self._known.remembered((specialization, "places", *self._forms(arguments).items()), search)  # type: ignore[no-any-return]
 
-    def _sizes(self, arguments: Mapping[str, Any], named: Mapping[str, Any]) -> dict[str, int]:
-        places = self.places(arguments)
+    def _find_sizes(self, arguments: Mapping[str, Any], named: Mapping[str, Any]) -> dict[str, Place | None]:
+        """Where to read each `T.const` size that is not named. None stands for one that only absent tensors have."""
+        places, found = self.places(arguments), {}
         if unknown := sorted(named.keys() - places.keys()):
             raise TileError(f"`{self._bind.__qualname__}` has no parameter or T.const size called `{unknown[0]}`")
-        sizes = {name: operator.index(value) for name, value in named.items()}
-        for name in (name for name in places if name not in sizes):
-            place = next((place for place in places[name] if arguments.get(place.param) is not None), None)
-            if place is None:
+        absent = {name for name in self._eager.optional if arguments.get(name, True) is None}
+        for name in (name for name in places if name not in named):
+            found[name] = next((place for place in places[name] if arguments.get(place.param) is not None), None)
+            if found[name] is None and not (places[name] and all(place.param in absent for place in places[name])):
                 raise TileError(
                     f"cannot find the size `{name}` of `{self._bind.__qualname__}`: pass it by keyword, "
                     "or pass a tensor that has it, alone, as an extent or a stride"
                 )
-            sizes[name] = place.read(arguments[place.param])
-        return sizes
+        return found
+
+    def sizes_to_read(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Place]:
+        """The `T.const` sizes that a call reads from its tensors, and where."""
+        return {name: place for name, place in self._find_sizes(*self.split(args, named)).items() if place}
+
+    def _sizes(self, arguments: Mapping[str, Any], named: Mapping[str, Any]) -> dict[str, int]:
+        found = self._find_sizes(arguments, named)
+        read = {name: place.read(arguments[place.param]) if place else 0 for name, place in found.items()}
+        return read | {name: operator.index(value) for name, value in named.items()}
+
+    def state(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> Callable[[], int]:
+        values = self._values(self.split(args, named)[0])
+        return lambda: self._known.find(values).serial
+
+    def gradient(self, signature: Signature, passed: Sequence[str], arguments: Mapping[str, Any]) -> Gradient:
+        """The gradient of the kernel for these arguments, of which it takes those named in `passed`."""
+        rest = {name: value for name, value in arguments.items() if name not in passed}
+        backward = self._backward.resolve(signature, self.run_time, rest) if self._backward else None
+        return Gradient(backward, self._warned)
 
     def _target(self, arguments: Mapping[str, Any]) -> Target:
         arrays = [arguments[name] for name in self.run_time if hasattr(arguments.get(name), "__dlpack_device__")]
-        return self.options.resolved_target(int(array.__dlpack_device__()[0]) for array in arrays)
+        # One of rank 0 may stand for a scalar, and one on torch's meta device is nowhere.
+        placed = [array for array in arrays if getattr(array, "ndim", 1) and not getattr(array, "is_meta", False)]
+        placed = placed or [array for array in arrays if not getattr(array, "is_meta", False)]
+        return self.options.resolved_target(int(array.__dlpack_device__()[0]) for array in placed)
 
     def get_tir(self, *args: Any, **named: Any) -> ir.Kernel:
         arguments, sizes = self.split(args, named)
@@ -199,7 +255,9 @@ class EagerJitFunction(JitFunction):
             with self._known.tracing(specialization, values):
                 kernel, passed = self._eager.trace(arguments, sizes)
             self._known.count_compile(specialization, shapes)
-            return compile_with(kernel, attrs.evolve(self.options, target=target)), passed
+            compiled = compile_with(kernel, attrs.evolve(self.options, target=target))
+            compiled.gradient = self.gradient(compiled.signature, passed, arguments)
+            return compiled, passed
 
         return self._known.remembered((specialization, "kernel", target, *shapes.items()), build)  # type: ignore[no-any-return]
 
@@ -211,10 +269,12 @@ class EagerJitFunction(JitFunction):
         try:
             given = self._bind(*args, **named)
         except TypeError:  # perhaps sizes were passed by keyword
-            return self._call_slowly(args, named)
-        specialization = self._known.find(self._settings(given))
-        dispatcher = self._calls.get(specialization) or self._calls.add(specialization, _Dispatcher(self, given))
-        return dispatcher(given)
+            result = self._call_slowly(args, named)
+        else:
+            specialization = self._known.find(self._settings(given))
+            dispatcher = self._calls.get(specialization) or self._calls.add(specialization, _Dispatcher(self))
+            result = dispatcher(given)
+        return tuple(result) if type(result) is list else result
 
     def _call_slowly(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> Any:
         kernel, passed = self.prepare(args, named)
@@ -225,21 +285,32 @@ class EagerJitFunction(JitFunction):
 
 
 class _Dispatcher:
-    """An eager function's kernels for one set of compile-time values, by the sizes and the device of a call."""
+    """An eager function's kernels for one set of compile-time values, by what else of a call chooses among them."""
 
-    def __init__(self, owner: EagerJitFunction, given: tuple[Any, ...]) -> None:
-        self._owner = owner
-        names = owner.names
-        places = owner.places(dict(zip(names, given, strict=True)))
-        self._sizes = [(names.index(found[0].param), found[0]) for found in places.values() if found]
-        self._unshaped = [names.index(name) for name in owner.unshaped]
-        self._first = next((names.index(n) for n in owner.run_time if hasattr(given[names.index(n)], "shape")), 0)
-        self._calls = owner._calls  # one bound for all of the function's dispatchers
+    def __init__(self, owner: EagerJitFunction) -> None:
+        self._owner, self._calls = owner, owner._calls  # one bound for all of the function's dispatchers
+        self._optional = [owner.names.index(name) for name in owner._eager.optional]
+        self._readers: dict[Any, Callable[[tuple[Any, ...]], tuple[Any, ...]]] = {}
+
+    def _reader(self, given: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+        """A function from the arguments of calls that leave out the same tensors, to their sizes, types and device."""
+        owner = self._owner
+        at = {name: f"given[{k}]" for k, name in enumerate(owner.names)}
+        places = owner._find_sizes(arguments := dict(zip(owner.names, given, strict=True)), {}).values()
+        arrays = [name for name in owner.run_time if hasattr(arguments[name], "shape")]
+        parts = [f"{at[name]}.device" for name in sorted(arrays, key=lambda name: not arguments[name].shape)[:1]]
+        for place in filter(None, places):
+            numbers = f"strides_of({at[place.param]})" if place.is_stride else f"{at[place.param]}.shape"
+            parts.append(f"{numbers}[{place.axis}]")
+        parts += [f"{at[name]}.shape" for name in arrays if name in owner.unshaped]
+        parts += [f"{at[name]}.dtype" for name in arrays if name in {*owner.unshaped, *owner._eager.typed}]
+        return eval(f"lambda given: ({''.join(f'{part}, ' for part in parts)})", {"strides_of": strides_of})  # type: ignore[no-any-return]
 
     def __call__(self, given: tuple[Any, ...]) -> Any:
+        absent = tuple([given[k] is None for k in self._optional]) if self._optional else ()
+        read = self._readers.get(absent) or self._readers.setdefault(absent, self._reader(given))
         try:
-            sizes = [(strides_of(given[k]) if at.is_stride else given[k].shape)[at.axis] for k, at in self._sizes]
-            key = self, given[self._first].device, *sizes, *[(given[k].shape, given[k].dtype) for k in self._unshaped]
+            key = read, read(given)
         except (AttributeError, IndexError):  # an absent or unusual tensor
             key = None
         found = self._calls.get(key)

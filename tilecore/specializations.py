@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from tilecore.options import CompileOptions
 MAX_STATES = 16  # kept for one set of compile-time values, such as a module's training and evaluation
 WARN_AT = 16  # compiles that one changing value has caused
 
+_SERIALS = itertools.count()
 _PLAIN = frozenset((int, str, type(None)))
 
 
@@ -52,6 +54,7 @@ class Specialization:
     def __init__(self, key: tuple[Any, ...], snapshot: Snapshot, cause: str | None) -> None:
         self.key, self.snapshot, self.changed = key, snapshot, snapshot.changed
         self.cause = cause  # the change of state that called for it
+        self.serial = next(_SERIALS)
 
 
 class Specializations:

@@ -10,6 +10,8 @@ import ast
 import contextlib
 import functools
 import inspect
+import types
+import typing
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,22 +25,36 @@ from tilecore.language.functions import Frame, builder_for, finish
 from tilecore.language.rewrite import own_nodes
 from tilecore.language.scopes import Rewritten
 from tilecore.language.sources import Source
-from tilecore.language.values import Value
+from tilecore.language.values import Value, dtype
 
 _PYTHON_TYPES = ("int", "float", "bool", "str")
 
 
 @functools.lru_cache(maxsize=1024)
-def _survey(source: Source) -> tuple[bool, frozenset[str]]:
-    """Whether a function's own body launches or makes outputs, and which names it annotates with no value."""
-    launches, annotated = False, set()
-    for node in own_nodes(source.parse().body):
+def _survey(source: Source) -> tuple[bool, frozenset[str], frozenset[str]]:
+    """Whether a function's own body launches, which names it annotates with no value, and which it tests for None."""
+    tree, launches, annotated, tested = source.parse(), False, set(), set()
+    for node in own_nodes(tree.body):
         match node:
             case ast.AnnAssign(ast.Name(name), annotation, None) if ast.unparse(annotation) not in _PYTHON_TYPES:
                 annotated.add(name)
             case ast.withitem(ast.Call(ast.Attribute(attr=name) | ast.Name(name))) if name.endswith("Kernel"):
                 launches = True
-    return launches, frozenset(annotated)
+    for node in ast.walk(tree):
+        match node:
+            case ast.Compare(ast.Name(name), [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
+                tested.add(name)
+            case ast.AnnAssign(ast.Name(name), ast.BinOp(_, ast.BitOr(), ast.Constant(None)), None):
+                tested.add(name)
+    return launches, frozenset(annotated), frozenset(tested)
+
+
+def _without_none(annotation: Any) -> Any:
+    """The `X` of `X | None`, or else the annotation itself."""
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        others = [part for part in typing.get_args(annotation) if part is not type(None)]
+        return others[0] if len(others) == 1 else annotation
+    return annotation
 
 
 def _is_run_time(annotation: Any) -> bool:
@@ -68,24 +84,37 @@ class Place:
 
 
 class _Undeclared:
-    """What a tensor parameter's name holds above its annotation."""
+    """What a tensor parameter's name holds above its annotation. It has only the argument's `dtype`."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, example: Any, typed: set[str]) -> None:
+        self._name, self._example, self._typed = name, example, typed
+
+    @property
+    def dtype(self) -> ir.DType:
+        self._typed.add(self._name)
+        if not hasattr(self._example, "dtype"):
+            got = "none was given" if self._example is None else f"it is a {type(self._example).__name__}"
+            raise TileError(f"`{self._name}.dtype` is the type of the array that is passed for it, but {got}")
+        return dtype(self._example.dtype)
 
     def _refuse(self, *_: Any) -> Any:
-        raise TileError(f"`{self._name}` is used above its annotation")
+        raise TileError(f"`{self._name}` is used above its annotation, where only `{self._name}.dtype` is known")
 
     __getattr__ = __getitem__ = __setitem__ = _refuse
 
 
 class _EagerFrame(Frame):
     awaited: set[str]
+    absent: set[str]
 
     def declare(self, name: str, annotation: control.Thunk) -> None:
         if name not in self.awaited:
             return
-        self.bind(name, signatures.declare(name, annotation()))
+        if name not in self.absent:
+            self.bind(name, signatures.declare(name, _without_none(annotation())))
+        elif self.builder.constants is None:  # to learn which sizes only this tensor has
+            with contextlib.suppress(AttributeError):  # its annotation may ask None for a `dtype`
+                signatures.declare(name, _without_none(annotation()))
         self.awaited.remove(name)
         if not self.awaited and self.builder.constants is None:
             raise ReachedLaunch
@@ -96,12 +125,16 @@ class EagerFunction:
 
     def __init__(self, rewritten: Rewritten) -> None:
         self.rewritten = rewritten
-        launches, annotated = _survey(rewritten.source)
+        launches, annotated, tested = _survey(rewritten.source)
         self._in_body = annotated & set(rewritten.signature.parameters)
         self._annotations = {}
         for name in rewritten.signature.parameters:
             with contextlib.suppress(NameError, AttributeError):  # a postponed annotation may be for type checkers
                 self._annotations[name] = rewritten.annotation(name, {})
+        unions = {name for name, found in self._annotations.items() if _without_none(found) is not found}
+        for name in unions:  # `T.int32 | None` stays a compile-time value, like any other annotation of Python's
+            if _is_run_time(inner := _without_none(self._annotations[name])) and not isinstance(inner, ir.DType):
+                self._annotations[name] = inner
         typed = {name for name, annotation in self._annotations.items() if _is_run_time(annotation)}
         #: The parameters that are passed at each call, in order. All others are compile-time values.
         self.run_time = tuple(name for name in rewritten.signature.parameters if name in typed | self._in_body)
@@ -111,14 +144,21 @@ class EagerFunction:
         self.unshaped = tuple(
             n for n in self.run_time if self._annotations.get(n) is signatures.Tensor and n not in self._in_body
         )
+        #: The parameters that hold None, and that the kernel does not take, in a call that passes None for them.
+        self.optional = tuple(name for name in self.run_time if name in {*tested, *unions, *self.unshaped})
+        #: The parameters whose arguments' `dtype` a trace has read. Tracing adds to it.
+        self.typed: set[str] = set()
 
     def _run(self, builder: Builder, arguments: Mapping[str, Any]) -> Any:
         frame = _EagerFrame(self.rewritten, builder)
         frame.awaited = set(self._in_body)
+        frame.absent = {name for name in self.optional if arguments.get(name, True) is None}
         for name in self.rewritten.signature.parameters:
             builder.loc = self.rewritten.source.parameters.get(name, builder.origin)
-            if name in self._in_body:
-                frame.bind(name, _Undeclared(name))
+            if name in frame.absent:
+                frame.bind(name, None)
+            elif name in self._in_body:
+                frame.bind(name, _Undeclared(name, arguments.get(name), self.typed))
             elif name in self.unshaped and hasattr(arguments.get(name), "shape"):
                 example = arguments[name]
                 frame.bind(name, signatures.declare(name, signatures.Tensor(tuple(example.shape), example.dtype)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Optional
 
 import attrs
 
@@ -55,6 +55,10 @@ class Tensor(metaclass=_Viewing):
             raise TileError(f"a tensor of {len(self._shape)} axes needs as many strides, not {len(self._strides)}")
         element = element_type(dtype)
         self._dtype = INT64 if element == HANDLE else element  # no array library has a type for addresses
+
+    def __or__(self, other: None) -> Any:
+        """`T.Tensor(...) | None` annotates an eager function's optional tensor."""
+        return Optional[self] if other is None else NotImplemented  # noqa: UP045
 
     def buffer(self, name: str) -> ir.Buffer:
         return ir.Buffer(name, self._shape, self._dtype, ir.Scope.GLOBAL, self._strides, loc=current().loc)

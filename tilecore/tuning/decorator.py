@@ -7,14 +7,13 @@ import contextvars
 import copy
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
-from tilecore import loading
+from tilecore import gate, loading
 from tilecore.compiled import CompiledKernel
 from tilecore.errors import TileError
 from tilecore.forking import ProcessLock
@@ -67,7 +66,8 @@ class TunedFunction:
         self.function, self._settings, self._unkeyed = function, settings, frozenset(unkeyed)
         self.is_eager = function.is_eager
         self._configs = configs if callable(configs) else _checked(configs)
-        self._positional = list(function.signature.parameters)
+        self._positional = self.names = list(function.signature.parameters)
+        self.run_time, self.watched = function.run_time, types.SimpleNamespace()
         self._winners: Memo[Any, _Winner] = Memo(
             f"`{function.function.__name__}` has been tuned for {{count}} different sets of arguments; name those that "
             "need no search of their own in do_not_specialize"
@@ -80,8 +80,8 @@ class TunedFunction:
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         if not self.is_eager:
-            if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-                return loading.torch_ops.call_lazy(self, args, named)
+            if gate.is_traced(args, named):
+                return loading.torch_ops.call_function(self, args, named)
             return self.compile(*args, **named)
         winner = self._winner(args, named)
         args, named = self._merged(args, named, winner.keywords)
@@ -100,6 +100,10 @@ class TunedFunction:
             vars(kernel).update(latency=record.trials[record.best].latency)
             kernel = self._kernels.add((winner, plain), kernel)
         return kernel
+
+    def state(self, args: tuple[Any, ...], named: Config) -> Callable[[], int]:
+        winner = self._winner(args, named)
+        return winner.function.state(*self._merged(args, named, winner.keywords))  # type: ignore[no-any-return]
 
     def _merged(self, args: tuple[Any, ...], named: Config, keywords: Config) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """A call's arguments with a configuration's in their places."""

@@ -17,6 +17,7 @@ import attrs
 
 from tilecore import forking
 from tilecore.backend import Signature
+from tilecore.gate import Gate
 from tilecore.ir import Buffer, Var
 from tilecore_native.binding import Binder, Call, word_of
 from tilecore_native.emitter import Emitter, NotNative
@@ -28,8 +29,11 @@ __all__ = ["ArrayView", "Launcher", "compiled_entry", "entry", "host_entry"]
 CALLS_BEFORE_NATIVE = 3
 
 
-def entry(bind: Binder, launcher: Launcher) -> Callable[..., Any]:
-    """A callable that checks its arguments, allocates, launches and returns the outputs."""
+def entry(bind: Binder, launcher: Launcher, gate: Gate | None = None) -> Callable[..., Any]:
+    """A callable that checks its arguments, allocates, launches and returns the outputs.
+
+    Its method `behind(gate)` gives another like it, which launches only the calls that the gate admits.
+    """
     counts: collections.Counter[object] = collections.Counter()
     lock = forking.ProcessLock()
 
@@ -39,11 +43,13 @@ def entry(bind: Binder, launcher: Launcher) -> Callable[..., Any]:
         counts[kind] += 1
         if counts[kind] == CALLS_BEFORE_NATIVE:
             with forking.postponed(), lock.held(), contextlib.suppress(NotNative):
-                native = specialize(call, args, launcher, fallback=front.func)
-                front.__setstate__((native, (), None, None))  # type: ignore[attr-defined]
+                native = specialize(call, args, launcher, front.func, gate)
+                front.__setstate__((native, (), None, vars(front)))  # type: ignore[attr-defined]
         return call.result()
 
-    front = functools.partial(portable)  # a callable with no Python frame, whose target can be replaced
+    # A callable with no Python frame, whose target can be replaced.
+    front = functools.partial(gate.around(portable) if gate else portable)
+    vars(front)["behind"] = functools.partial(entry, bind, launcher)
     return front
 
 

@@ -12,8 +12,9 @@ import struct
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn, Protocol
 
+from tilecore.gate import Gate
 from tilecore.ir import Buffer, Var
-from tilecore_native import arrays, contract, readers
+from tilecore_native import arrays, contract, readers, torch_state
 from tilecore_native.binding import Call
 from tilecore_native.emitter import Emitter, NotNative
 
@@ -39,8 +40,10 @@ class Launcher(Protocol):
         """Raise the error for a status other than zero."""
 
 
-def specialize(call: Call, args: Sequence[Any], launcher: Launcher, fallback: Callable[..., Any]) -> Callable[..., Any]:
-    """A launcher for calls like this one. It raises `NotNative` if there can be none."""
+def specialize(
+    call: Call, args: Sequence[Any], launcher: Launcher, fallback: Callable[..., Any], gate: Gate | None = None
+) -> Callable[..., Any]:
+    """A launcher for calls like this one, which `gate` has admitted. It raises `NotNative` if there can be none."""
     code = Emitter()
     code.kept.append(launcher)
     made = {tensor: code.slot() for tensor in call.contract.allocated}
@@ -48,13 +51,21 @@ def specialize(call: Call, args: Sequence[Any], launcher: Launcher, fallback: Ca
         code.store("ptr", "null", slot)
     code.expect("eq", "i64", "%count", len(args))
     code.expect("eq", "ptr", "%keywords", "null")
-    _read_arguments(code, call, args)
+    values = [code.load("ptr", "%args", 8 * index) for index in range(len(args))]
+    for value, example in zip(values, args, strict=True):
+        readers.expect_type(code, value, example)
+    if gate:
+        torch_state.expect_admitted(code, gate, args)
+    _read_arguments(code, call, args, values)
     _check(code, call.contract)
     for tensor, slot in made.items():
         _allocate(code, call, tensor, slot)
     if call.device != arrays.HOST:
         _find_stream(code, call)
-    _finish(code, launcher.emit(code, call), launcher, list(made.values()), len(call.outputs))
+    status = launcher.emit(code, call)
+    if gate:
+        torch_state.advance_versions(code, gate, args)
+    _finish(code, status, launcher, list(made.values()), len(call.outputs))
 
     code.do("fallback:")
     code.python("void", "PyErr_Clear")
@@ -64,11 +75,9 @@ def specialize(call: Call, args: Sequence[Any], launcher: Launcher, fallback: Ca
     return _load(code)
 
 
-def _read_arguments(code: Emitter, call: Call, args: Sequence[Any]) -> None:
+def _read_arguments(code: Emitter, call: Call, args: Sequence[Any], values: Sequence[str]) -> None:
     rules = call.contract
-    for index, (param, example) in enumerate(zip(rules.inputs, args, strict=True)):
-        value = code.load("ptr", "%args", 8 * index)
-        readers.expect_type(code, value, example)
+    for param, example, value in zip(rules.inputs, args, values, strict=True):
         if isinstance(param, Var) and not arrays.is_array(example):
             code.words[param] = readers.read_scalar(code, value, example, param)
         elif example is None:

@@ -68,7 +68,7 @@ def read_array(code: Emitter, value: str, example: Any, written: bool) -> Fields
     return fields
 
 
-def _offset_of(word: int, address: int, size: int) -> int:
+def offset_of(word: int, address: int, size: int) -> int:
     """Where a 64-bit word first lies, within `size` bytes of memory."""
     for offset in range(0, size, 8):
         if ctypes.c_uint64.from_address(address + offset).value == word:
@@ -89,7 +89,7 @@ def _negation_flag() -> tuple[int, int, int] | None:
         negated = torch._neg_view(plain)
         keys = [torch._C._dispatch_keys(tensor).raw_repr() for tensor in (plain, negated)]
         places = {
-            (_offset_of(t._cdata, id(t), type(t).__basicsize__), _offset_of(key, t._cdata, _TENSOR_IMPL_SIZE))
+            (offset_of(t._cdata, id(t), type(t).__basicsize__), offset_of(key, t._cdata, _TENSOR_IMPL_SIZE))
             for t, key in zip((plain, negated), keys, strict=True)
         }
     except (AttributeError, LookupError):

@@ -12,18 +12,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 n = T.dynamic("n")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    monkeypatch.setenv("TILECORE_TARGET", request.param)
-    torch.compiler.reset()
-    return request.param
-
-
-def compiled(function, device, **options):
-    """Inductor takes many seconds to build C++ for the CPU. `aot_eager` relies on the same declarations."""
-    return torch.compile(function, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager", **options)
-
-
 @T.prim_func
 def accumulate(X: T.Tensor((n,), "float32"), scale: T.float32, Total: T.Tensor((n,), "float32")):
     with T.Kernel(T.ceildiv(n, 32), threads=32) as block:
@@ -45,7 +33,7 @@ def spans(
             Twice[k, j] = Starts[k]
 
 
-def test_a_write_to_an_argument_is_kept_and_ordered(device):
+def test_a_write_to_an_argument_is_kept_and_ordered(device, compiled):
     kernel = tilecore.compile(accumulate)
 
     def step(x, total):
@@ -56,18 +44,18 @@ def test_a_write_to_an_argument_is_kept_and_ordered(device):
         return before, scratch + 1
 
     x, total = torch.arange(40.0, device=device), torch.ones(40, device=device)
-    before, after = compiled(step, device)(x, total)
+    before, after = compiled(step)(x, total)
     torch.testing.assert_close((before, total, after), (torch.ones_like(x), 2 * x + 1, x + 2.5))
 
 
-def test_outputs_take_their_shapes_from_symbolic_sizes(device):
+def test_outputs_take_their_shapes_from_symbolic_sizes(device, compiled):
     kernel = tilecore.compile(spans, out_idx=[3, 4])
 
     def step(starts):
         lengths, twice = kernel(starts, None, starts.shape[0])
         return lengths * twice.shape[0], twice.sum(1)
 
-    traced = compiled(step, device, dynamic=True)
+    traced = compiled(step, dynamic=True)
     for count in (5, 9, 12):
         starts = torch.arange(count, dtype=torch.int32, device=device) ** 2
         with torch.compiler.set_stance("default" if count == 5 else "fail_on_recompile"):
@@ -86,7 +74,7 @@ def test_torchs_own_checker_accepts_the_operators(device):
     torch.library.opcheck(operator(tilecore.compile(spans, out_idx=[3, 4])), (starts, None, 3))
 
 
-def test_each_kernel_of_a_module_is_its_own_operator(device):
+def test_each_kernel_of_a_module_is_its_own_operator(device, compiled):
     class Layer(torch.nn.Module):
         def __init__(self, amount):
             super().__init__()
@@ -97,7 +85,7 @@ def test_each_kernel_of_a_module_is_its_own_operator(device):
 
     x = torch.zeros(8, device=device)
     for amount in (1, 2):
-        torch.testing.assert_close(compiled(copy.deepcopy(Layer(amount)), device)(x), x + amount)
+        torch.testing.assert_close(compiled(copy.deepcopy(Layer(amount)))(x), x + amount)
 
 
 @tilecore.jit(out_idx=1)
@@ -124,27 +112,27 @@ def row_sums(X, scale=1):
     return Y
 
 
-def test_a_lazy_function_may_be_called_while_tracing(device):
-    traced = compiled(lambda x: adder(2, size=x.shape[0])(adder(1, x.shape[0])(x)), device)
+def test_a_lazy_function_may_be_called_while_tracing(device, compiled):
+    traced = compiled(lambda x: adder(2, size=x.shape[0])(adder(1, x.shape[0])(x)))
     for size in (8, 16, 24):
         x = torch.rand(size, device=device)
         torch.testing.assert_close(traced(x), x + 3)
 
 
-def test_a_lazy_function_is_tuned_while_tracing(device):
+def test_a_lazy_function_is_tuned_while_tracing(device, compiled):
     tuned = tilecore.autotune(configs=[{"size": 8}], warmup=0, rep=1, quiet=True)(adder)
     x = torch.rand(8, device=device)
-    torch.testing.assert_close(compiled(lambda x: tuned(3)(x), device)(x), x + 3)
+    torch.testing.assert_close(compiled(lambda x: tuned(3)(x))(x), x + 3)
 
 
-def test_another_function_in_the_same_place_is_traced_again(device):
-    traced, x = compiled(lambda function, x: function(1)(x), device), torch.zeros(8, device=device)
+def test_another_function_in_the_same_place_is_traced_again(device, compiled):
+    traced, x = compiled(lambda function, x: function(1)(x)), torch.zeros(8, device=device)
     torch.testing.assert_close(traced(adder, x), x + 1)
     torch.testing.assert_close(traced(tilecore.jit(lambda amount: adder.get_tir(amount + 1), out_idx=1), x), x + 2)
 
 
-def test_an_eager_function_specialises_only_its_constant_sizes(device):
-    traced = compiled(lambda x: row_sums(x + 1, scale=2) + row_sums(x), device, dynamic=True)
+def test_an_eager_function_specialises_only_its_constant_sizes(device, compiled):
+    traced = compiled(lambda x: row_sums(x + 1, scale=2) + row_sums(x), dynamic=True)
     for shape, may_compile in (((3, 4), True), ((6, 4), False), ((6, 7), True)):
         x = torch.rand(shape, device=device)
         with torch.compiler.set_stance("default" if may_compile else "fail_on_recompile"):
