@@ -135,4 +135,7 @@ class Runtime(Protocol):
 
         The result takes the user's arguments, checks them, allocates the outputs and launches. It returns
         None, the one output, or a list of them.
+
+        If it has a method `when_misaligned(find)`, that is called once. A call that would raise an `AlignmentError` is
+        then passed on to `find(error)`, which is the like callable of another version of the kernel.
         """

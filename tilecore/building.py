@@ -19,7 +19,7 @@ def _only_accumulates(tensor: Buffer, code: list[Stmt]) -> bool:
     return not is_read and is_only_added_to(tensor, list(visit.walk(code)))
 
 
-def _pointed_at(stmt: Stmt) -> set[Buffer]:
+def pointed_at(stmt: Stmt) -> set[Buffer]:
     """The buffers whose address a statement takes, unless it is an instruction that declares what it does there."""
     taken = {expr.buffer.root for expr in visit.subexpressions(visit.operands(stmt)) if isinstance(expr, Address)}
     regions = [effect.region for effect in stmt.effects()]
@@ -45,7 +45,7 @@ def signature_of(recipe: Recipe, lowered: Kernel) -> Signature:
             elif effect.mode is not Mode.READ:
                 written.add(effect.region.buffer)
     if undeclared:  # they may write whatever they name, and whatever a pointer can reach
-        written.update(visit.buffers(undeclared), *map(_pointed_at, visit.walk(code)))
+        written.update(visit.buffers(undeclared), *map(pointed_at, visit.walk(code)))
 
     def among(buffers: set[Buffer]) -> tuple[Buffer, ...]:
         return tuple(param for param in lowered.params if isinstance(param, Buffer) and param in buffers)

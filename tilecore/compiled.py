@@ -84,7 +84,12 @@ class CompiledKernel(functools.partial[Any]):
         """The runtime's callable, which launches without torch's knowledge. It loads the kernel, if need be."""
         if self._entry is None:
             with forking.postponed(), self._lock.held():
-                self._entry = self._entry or Backend(self.target).runtime()(self.artifact)
+                if self._entry is None:
+                    entry, recipe = Backend(self.target).runtime()(self.artifact), self.recipe
+                    if hasattr(entry, "when_misaligned"):
+                        versions = functools.cache(lambda: loading.unaligned.Versions(recipe))
+                        entry.when_misaligned(lambda error: versions()(error))
+                    self._entry = entry
         return self._entry
 
     def _first_call(self, /, *args: Any, **keywords: Any) -> Any:
@@ -173,6 +178,12 @@ class CompiledKernel(functools.partial[Any]):
             print(loading.explain.as_text(self))
         else:
             _write(path, loading.explain.as_page(self).encode(errors="replace"))
+
+    def unaligned(self, *names: str) -> CompiledKernel:
+        """The version that takes the named tensors, or else all, at any address. A call compiles it when it has to."""
+        version: CompiledKernel = loading.unaligned.version(self.recipe, names)
+        version.gradient = self.gradient
+        return version
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write one file that `tilecore.load` can run with no toolchain and no source."""

@@ -56,7 +56,7 @@ def recipe_of(func: Any, options: CompileOptions) -> Recipe:
 @forking.postponed()
 def compile_with(func: Any, options: CompileOptions) -> CompiledKernel:
     """`compile`, for options that are already frozen."""
-    kernel = _cached_or_built(recipe_of(func, options))
+    kernel = cached_or_built(recipe_of(func, options))
     for note in kernel.report.notes:
         if note.is_warning:
             file, line = (note.loc.file, note.loc.line) if note.loc else ("<kernel>", 0)
@@ -64,7 +64,7 @@ def compile_with(func: Any, options: CompileOptions) -> CompiledKernel:
     return kernel
 
 
-def _cached_or_built(recipe: Recipe) -> CompiledKernel:
+def cached_or_built(recipe: Recipe) -> CompiledKernel:
     toolchain = Backend(recipe.ctx.target).toolchain(recipe.ctx[TOOLCHAIN])
     key = cache_key(recipe.kernel, recipe.ctx, recipe.pipeline, toolchain)
     caching = cache.is_enabled() and not key.obstacle

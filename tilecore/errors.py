@@ -7,8 +7,8 @@ import linecache
 import attrs
 
 __all__ = [
-    "ArgumentError", "CheckError", "GradientWarning", "InternalError", "KernelWarning", "Loc", "TileError",
-    "TuningWarning", "UnsupportedError",
+    "AlignmentError", "ArgumentError", "CheckError", "GradientWarning", "InternalError", "KernelWarning", "Loc",
+    "TileError", "TuningWarning", "UnsupportedError",
 ]  # fmt: skip
 
 
@@ -46,6 +46,13 @@ class UnsupportedError(TileError):
 
 class ArgumentError(TileError):
     """A call's arguments do not fit the kernel."""
+
+
+class AlignmentError(ArgumentError):
+    """Some arrays start on addresses that the compiled code cannot take, though other code could."""
+
+    #: Which of the call's arguments they are.
+    positions: frozenset[int] = frozenset()
 
 
 class CheckError(TileError):

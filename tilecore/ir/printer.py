@@ -215,5 +215,6 @@ class _Printer:
             header += f" -> {self.values(kernel.params[index] for index in kernel.outputs)}"
         lines = [f"scratch {self.declaration(buffer)}" for buffer in kernel.scratch]
         lines += [f"aligned {self.name(buffer)} = {size}" for buffer, size in kernel.alignments.items()]
+        lines += [f"unaligned {self.name(buffer)}" for buffer in kernel.unaligned]
         lines += [line for launch in kernel.launches for line in self.launch(launch)]
         return [header + ":", *_indented(lines)]

@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from tilecore.backend import Signature
-from tilecore.errors import ArgumentError
+from tilecore.errors import AlignmentError, ArgumentError
 from tilecore.ir import Buffer, Const, Expr, Var, build
 from tilecore.ir.dtypes import FLOAT32, HANDLE
 from tilecore_native import arrays, contract, dlpack, host, views
@@ -61,6 +61,21 @@ class Binder:
         self._library, self._workspace = library, workspace
         self._inputs = signature.inputs
         self._checkers: dict[tuple[Buffer, ...], _Checker] = {}
+        self._find_version: Callable[[AlignmentError], Callable[..., Any]] | None = None
+
+    @property
+    def signature(self) -> Signature:
+        return self._signature
+
+    def when_misaligned(self, find: Callable[[AlignmentError], Callable[..., Any]]) -> None:
+        """See `tilecore.backend.Runtime`."""
+        self._find_version = find
+
+    def version_for(self, error: AlignmentError) -> Callable[..., Any]:
+        """The callable that can take the call that raised this error."""
+        if self._find_version is None:
+            raise error
+        return self._find_version(error)
 
     def __call__(self, args: Sequence[Any], keywords: Collection[str] = ()) -> Call:
         if keywords or len(args) != len(self._inputs):
@@ -193,7 +208,7 @@ class _Checker:
             if isinstance(step, Bind):
                 scope[step.var] = values[step.var] = evaluate(scope)
             elif not evaluate(scope):
-                raise self._explain(step, found.get(step.tensor), values)
+                raise self._explain(step, found, values)
         for precondition, holds in self._preconditions:
             if not holds(values):
                 variables = sorted(precondition.condition.free, key=lambda var: var.name)
@@ -235,8 +250,8 @@ class _Checker:
         values[tensor] = self._view(tensor, reader.read(made), values)
         return made
 
-    def _explain(self, failed: Require, array: Array | None, values: host.Values) -> ArgumentError:
-        tensor, signature = failed.tensor, self.contract.signature
+    def _explain(self, failed: Require, found: dict[Buffer | Var, Array], values: host.Values) -> ArgumentError:
+        tensor, signature, array = failed.tensor, self.contract.signature, found.get(failed.tensor)
         packing = " (two elements to each byte of the last axis)" if tensor.dtype.bits < 8 else ""
         if failed.fault is Fault.NEGATIVE:
             got = f"shape {self._shapes[tensor](values)} and strides {self._strides[tensor](values)}"
@@ -246,9 +261,7 @@ class _Checker:
             return _refusal(signature, tensor, f"each row of {tensor.dtype} elements to fill whole bytes", got)
         assert array is not None
         if failed.fault is Fault.ALIGNMENT:
-            alignment = self.contract.geometry[tensor].alignment
-            got = f"one {array.address % alignment} bytes past that; pass a copy of this view"
-            return _refusal(signature, tensor, f"an address that is a multiple of {alignment} bytes", got)
+            return self._misaligned(found)
         if failed.fault is Fault.SHAPE:
             expected = f"shape {self._with_sizes(tensor.shape, values)}{packing}"
             return _refusal(signature, tensor, expected, array.shape)
@@ -260,6 +273,20 @@ class _Checker:
         size = failed.size
         got = f"shape {array.shape} and strides {array.strides}, which make it {values[size]}"
         return _refusal(signature, tensor, f"{size.name} from 0 to {size.dtype.limits[1]} ({size.dtype})", got)
+
+    def _misaligned(self, found: dict[Buffer | Var, Array]) -> ArgumentError:
+        """An `AlignmentError` for all such tensors, unless one does not even start on a multiple of its element."""
+        rules = self.contract
+        odd = [t for t in rules.seen if found[t].address % rules.geometry[t].alignment and 0 not in found[t].shape]
+        torn = [tensor for tensor in odd if found[tensor].address % tensor.dtype.bytes]
+        tensor, alignment = (torn[0], torn[0].dtype.bytes) if torn else (odd[0], rules.geometry[odd[0]].alignment)
+        got = f"one {found[tensor].address % alignment} bytes past that; pass a copy of this view"
+        refusal = _refusal(rules.signature, tensor, f"an address that is a multiple of {alignment} bytes", got)
+        if torn:
+            return refusal
+        error = AlignmentError(refusal.message, refusal.loc)
+        error.positions = frozenset(map(rules.inputs.index, odd))
+        return error
 
     def _with_sizes(self, exprs: tuple[Expr, ...], values: host.Values) -> str:
         """Such as `(n, 8) where n = 4 (from X)`."""

@@ -1,7 +1,8 @@
 """The callables that runtimes return.
 
 A kernel's first calls are checked and launched in Python. Once arguments of the same types have come a few times,
-a native launcher for them is put in front, so a kernel that runs once never pays for building one.
+a native launcher for them is put in front, so a kernel that runs once never pays for building one. Calls with
+views at odd offsets go on to another version of the kernel, in native code too once they have come a few times.
 """
 
 from __future__ import annotations
@@ -17,11 +18,12 @@ import attrs
 
 from tilecore import forking
 from tilecore.backend import Signature
+from tilecore.errors import AlignmentError
 from tilecore.gate import Gate
 from tilecore.ir import Buffer, Var
 from tilecore_native.binding import Binder, Call, word_of
 from tilecore_native.emitter import Emitter, NotNative
-from tilecore_native.launcher import Launcher, specialize
+from tilecore_native.launcher import Launcher, divert, specialize
 from tilecore_native.views import ArrayView
 
 __all__ = ["ArrayView", "Launcher", "compiled_entry", "entry", "host_entry"]
@@ -37,19 +39,38 @@ def entry(bind: Binder, launcher: Launcher, gate: Gate | None = None) -> Callabl
     counts: collections.Counter[object] = collections.Counter()
     lock = forking.ProcessLock()
 
-    def portable(*args: Any, **keywords: Any) -> Any:
-        call = bind(args, keywords)
-        kind = (launcher.run(call), call.device, *map(type, args))
+    def put_native(before: functools.partial[Any], kind: object, make: Callable[[Any], Callable[..., Any]]) -> None:
+        """Count a call of some kind. Once there are enough, native code for them goes ahead of a partial's target."""
         counts[kind] += 1
         if counts[kind] == CALLS_BEFORE_NATIVE:
             with forking.postponed(), lock.held(), contextlib.suppress(NotNative):
-                native = specialize(call, args, launcher, front.func, gate)
-                front.__setstate__((native, (), None, vars(front)))  # type: ignore[attr-defined]
+                before.__setstate__((make(before.func), (), None, vars(before)))  # type: ignore[attr-defined]
+
+    def misaligned(error: AlignmentError, args: Sequence[Any]) -> Any:
+        version, odd = bind.version_for(error), error.positions
+        result = version(*args)
+
+        def diversion(fallback: Callable[..., Any]) -> Callable[..., Any]:
+            gated = version.behind(gate) if gate else version  # type: ignore[attr-defined]
+            return divert(bind.signature, args, odd, gated, fallback)
+
+        put_native(back, (odd, *map(type, args)), diversion)
+        return result
+
+    def portable(*args: Any, **keywords: Any) -> Any:
+        try:
+            call = bind(args, keywords)
+        except AlignmentError as error:
+            return misaligned(error, args)
+        kind = (launcher.run(call), call.device, *map(type, args))
+        put_native(front, kind, lambda fallback: specialize(call, args, launcher, fallback, gate))
         return call.result()
 
-    # A callable with no Python frame, whose target can be replaced.
-    front = functools.partial(gate.around(portable) if gate else portable)
-    vars(front)["behind"] = functools.partial(entry, bind, launcher)
+    # Callables with no Python frame, whose targets can be replaced. Launchers go in front, and diversions at the back.
+    back = functools.partial(gate.around(portable) if gate else portable)
+    front = functools.partial(portable)
+    attributes = {"behind": functools.partial(entry, bind, launcher), "when_misaligned": bind.when_misaligned}
+    front.__setstate__((back, (), None, attributes))  # type: ignore[attr-defined]
     return front
 
 
@@ -62,10 +83,14 @@ def host_entry(signature: Signature, run: Callable[[dict[Any, Any]], object]) ->
     bind = Binder(signature)
 
     def interpret(*args: Any, **keywords: Any) -> Any:
-        call = bind(args, keywords)
+        try:
+            call = bind(args, keywords)
+        except AlignmentError as error:
+            return bind.version_for(error)(*args)
         run(call.values)
         return call.result()
 
+    vars(interpret)["when_misaligned"] = bind.when_misaligned
     return interpret
 
 

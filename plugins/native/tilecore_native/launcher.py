@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NoReturn, Protocol
 
+from tilecore.backend import Signature
 from tilecore.gate import Gate
 from tilecore.ir import Buffer, Var
 from tilecore_native import arrays, contract, readers, torch_state
@@ -49,11 +50,7 @@ def specialize(
     made = {tensor: code.slot() for tensor in call.contract.allocated}
     for slot in made.values():
         code.store("ptr", "null", slot)
-    code.expect("eq", "i64", "%count", len(args))
-    code.expect("eq", "ptr", "%keywords", "null")
-    values = [code.load("ptr", "%args", 8 * index) for index in range(len(args))]
-    for value, example in zip(values, args, strict=True):
-        readers.expect_type(code, value, example)
+    values = _expect_types(code, args)
     if gate:
         torch_state.expect_admitted(code, gate, args)
     _read_arguments(code, call, args, values)
@@ -70,9 +67,45 @@ def specialize(
     code.do("fallback:")
     code.python("void", "PyErr_Clear")
     _release(code, list(made.values()))
-    forwarded = ("ptr %args", "i64 %count", "ptr %keywords")
-    code.do(f"ret ptr {code.python('ptr', 'PyObject_Vectorcall', f'ptr {code.constant(fallback)}', *forwarded)}")
+    _forward(code, fallback)
     return _load(code)
+
+
+def divert(
+    signature: Signature,
+    args: Sequence[Any],
+    misaligned: Collection[int],
+    version: Callable[..., Any],
+    fallback: Callable[..., Any],
+) -> Callable[..., Any]:
+    """Native code that hands `version` the calls like this one in which just the same arguments are misaligned."""
+    code = Emitter()
+    values = _expect_types(code, args)
+    for position, (param, example) in enumerate(zip(signature.inputs, args, strict=True)):
+        if isinstance(param, Buffer) and param in signature.alignments and example is not None:
+            address = readers.read_array(code, values[position], example, written=False).address
+            offset = code.let(f"and i64 {address}, {signature.alignments[param] - 1}")
+            code.expect("ne" if position in misaligned else "eq", "i64", offset, 0)
+    _forward(code, version)
+    code.do("fallback:")
+    code.python("void", "PyErr_Clear")
+    _forward(code, fallback)
+    return _load(code)
+
+
+def _expect_types(code: Emitter, args: Sequence[Any]) -> list[str]:
+    """Go on only with arguments of the types of these. Returns the pointers to them."""
+    code.expect("eq", "i64", "%count", len(args))
+    code.expect("eq", "ptr", "%keywords", "null")
+    values = [code.load("ptr", "%args", 8 * index) for index in range(len(args))]
+    for value, example in zip(values, args, strict=True):
+        readers.expect_type(code, value, example)
+    return values
+
+
+def _forward(code: Emitter, function: Callable[..., Any]) -> None:
+    forwarded = ("ptr %args", "i64 %count", "ptr %keywords")
+    code.do(f"ret ptr {code.python('ptr', 'PyObject_Vectorcall', f'ptr {code.constant(function)}', *forwarded)}")
 
 
 def _read_arguments(code: Emitter, call: Call, args: Sequence[Any], values: Sequence[str]) -> None:

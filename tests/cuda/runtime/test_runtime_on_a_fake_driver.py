@@ -6,11 +6,15 @@ import struct
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from unittest import mock
 
+import attrs
 import fake_gpu
 import pytest
 from fake_gpu import GREEN_STREAM, Array, Plain, counter, launches
 from native.handmade import signature, size, tensor, went_native
 
+import tilecore
+import tilecore.language as T
+from tilecore import unaligned
 from tilecore.backend import Artifact, Binary, Source
 from tilecore.context import Target
 from tilecore.errors import ArgumentError, TileError
@@ -264,6 +268,28 @@ def kernels_that_share_a_cubin_keep_their_shared_memory():
     assert [each["shared"] for each in launches()] == [200_000, 60_000, 200_000]
 
 
+def odd_views_reach_their_version_in_native_code_and_others_stay():
+    @T.prim_func
+    def main(X: T.Tensor((512,), "float32")):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(512):
+                X[i] = X[i] + 1
+
+    def compiled(recipe):  # the fake reads a function's parameters from its name
+        kernel, name = real(recipe), "odd_w" if recipe.kernel.unaligned else "even_w"
+        source = Source("", (attrs.evolve(kernel.artifact.source.plan[0], symbol=name),))
+        artifact = attrs.evolve(kernel.artifact, source=source, binary=Binary(name.encode()))
+        return tilecore.CompiledKernel(artifact, kernel.report, recipe)
+
+    real, even, odd = unaligned.cached_or_built, Array((512,)), Array((513,))
+    odd.host = odd.host[1:]
+    with mock.patch.object(unaligned, "cached_or_built", compiled):
+        kernel = compiled(tilecore.compile(main, target="cuda:sm_90a").recipe)
+        for array, name in [(odd, "odd_w"), (even, "even_w")] * 2:
+            assert went_native(kernel, array) or went_native(kernel, array)  # a version counts its own calls
+            assert {(each["name"], *each["args"]) for each in launches()} == {(name, array.host.ctypes.data)}
+
+
 def run(case):
     fake_gpu.make_current(0)
     fake_gpu.streams[0] = 0
@@ -304,6 +330,7 @@ def process(tmp_path_factory):
         the_code_of_dead_kernels_is_unloaded,
         captured_code_stays_and_nothing_is_unloaded_under_capture,
         kernels_that_share_a_cubin_keep_their_shared_memory,
+        odd_views_reach_their_version_in_native_code_and_others_stay,
     ],
 )
 def test_that(process, case):

@@ -78,7 +78,7 @@ def _region(load: Load, indices: tuple[Expr, ...], steps: tuple[Expr, ...], shap
     return Region(load.buffer, tuple(starts), tuple(axes), shape) if is_fixed else None
 
 
-def moves_vectors(load: Copy | Parallel, facts: Facts) -> bool:
+def moves_vectors(load: Copy | Parallel, kernel: Kernel, facts: Facts) -> bool:
     """Whether a load only moves aligned 16-byte runs of a tensor, or zeros in their place, as `cp.async` can."""
     loop = load.as_loop() if isinstance(load, Copy) else load
     if (found := _moved(loop)) is None or not loop.vars:
@@ -90,7 +90,9 @@ def moves_vectors(load: Copy | Parallel, facts: Facts) -> bool:
         return False
     (*outer, last), (*pitches, step) = map(as_index, value.indices), build.strides_of(value.buffer)
     start = (Linear.of(last) - Linear.of(build.cast(column, last.dtype))).expr()
-    if static(step) != 1 or any(column in index.free for index in (*outer, start)):
+    if value.buffer.root in kernel.unaligned or static(step) != 1:
+        return False
+    if any(column in index.free for index in (*outer, start)):
         return False
     lengths = start, loop.extents[-1], value.buffer.shape[-1], *pitches
     return all(facts.divisor(each) * value.dtype.bits % (8 * ALIGNMENT) == 0 for each in lengths)

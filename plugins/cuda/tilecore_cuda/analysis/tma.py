@@ -78,6 +78,8 @@ def why_not_bulk(tile: Region, kernel: Kernel, facts: Facts, storing: bool) -> s
     geometry = tensor.shape + (tensor.strides or ())
     if tensor.root not in (*kernel.params, *kernel.scratch) or not all(x.pure and x.free <= on_host for x in geometry):
         return f"the place or shape of `{tensor.name}` is not known at the call"
+    if tensor.root in kernel.unaligned:
+        return f"this version of the kernel takes `{tensor.root.name}` at any address"
     if tensor.dtype.bits < 8 or not 0 < len(tensor.shape) <= _MOST_AXES:
         return f"`{tensor.name}` has more than {_MOST_AXES} axes, or elements of less than a byte"
     *strides, last = build.strides_of(tensor)

@@ -114,7 +114,7 @@ def plan_loads(kernel: Kernel, launch: Launch, ctx: PassContext) -> LoadPlan | D
             by_threads[span] = boxes
     found = {root: spans for root, spans in found.items() if any(s.stages or s not in by_threads for s in spans)}
     in_loops = [root for loop in loops for stmt in visit.walk(loop) if (root := loaded_buffer(stmt))]
-    slow = {span.root for span in by_threads if not moves_vectors(span.load, sites[span.position].facts)}
+    slow = {span.root for span in by_threads if not moves_vectors(span.load, kernel, sites[span.position].facts)}
     fast = [root for root in in_loops if root in found and root not in slow]
     if not fast or sum(root.nbytes for root in fast) < _LEAST_FAST_SHARE * sum(root.nbytes for root in in_loops):
         remedy = "copy whole tiles of tensors whose rows are a multiple of 16 bytes"

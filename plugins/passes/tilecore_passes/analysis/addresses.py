@@ -62,6 +62,8 @@ def rows_are_aligned(kernel: Kernel, launch: Launch) -> Expr:
     for buffer in visit.buffers(launch.body):
         if buffer.root not in (*kernel.params, *kernel.scratch) or len(buffer.shape) < 2:
             continue
+        if buffer.root in kernel.unaligned:
+            continue
         *pitches, step = buffer.strides or (buffer.shape[-1], build.ONE)
         width = VECTOR_BITS // buffer.dtype.bits
         doubtful = [each for each in pitches if facts.divisor(each) % width]

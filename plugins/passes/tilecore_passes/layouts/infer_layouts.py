@@ -79,7 +79,7 @@ def _inferred(kernel: Kernel, launch: Launch, ctx: PassContext, notes: list[Note
         ready = meet_demands(launch, Site.of(kernel, launch), ctx, attempt_notes)
         ready = attrs.evolve(ready, body=without_fragment_views(ready.body))
         site = Site.of(kernel, ready)
-        loops = parallel_loops(ready, site)
+        loops = parallel_loops(ready, site, kernel.unaligned)
         solution = solve(list(loops.values()), _replicas(ready, site, loops.values()) | dict(ready.layouts))
         placed = {
             key: (solution.loops[loop], [a.buffer for a in solution.conflicts(loop)]) for key, loop in loops.items()

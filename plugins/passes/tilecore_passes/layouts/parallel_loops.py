@@ -71,6 +71,8 @@ class ParallelLoop:
     unrepeatable: bool
     #: Whether the program can tell which thread runs an iteration.
     visible: bool
+    #: The tensors that may start at any address.
+    unaligned: tuple[Buffer, ...] = ()
 
     @classmethod
     def of(cls, stmt: Parallel | Copy | Fill, site: Site, thread: Var, uniformity: Uniformity | None = None) -> Self:
@@ -116,6 +118,8 @@ class ParallelLoop:
 
     def row_divisor(self, access: Element, width: int) -> int:
         """The greatest divisor of `width` that every row of an access's buffer starts on."""
+        if access.buffer.root in self.unaligned:
+            return 1
         rows = zip(access.indices or (), build.strides_of(access.buffer)[:-1], strict=False)
         return math.gcd(width, *(self.facts.divisor(index) * self.facts.divisor(step) for index, step in rows))
 
@@ -182,7 +186,7 @@ def _replicas_could_differ(loop: Parallel, uniformity: Uniformity) -> bool:
     return varies and uses.writes(Scope.FRAGMENT)
 
 
-def parallel_loops(launch: Launch, site: Site) -> dict[Position, ParallelLoop]:
+def parallel_loops(launch: Launch, site: Site, unaligned: tuple[Buffer, ...] = ()) -> dict[Position, ParallelLoop]:
     """The parallel loops, copies and fills of constant shape, by their positions."""
     found, uniformity = {}, Uniformity.of(launch)
     for stmt, here in walk_at(launch.body, site):
@@ -190,4 +194,6 @@ def parallel_loops(launch: Launch, site: Site) -> dict[Position, ParallelLoop]:
             extents = stmt.extents if isinstance(stmt, Parallel) else stmt.dst.shape
             if all(static(extent) for extent in extents):
                 found[here.position] = ParallelLoop.of(stmt, here, launch.thread, uniformity)
-    return found
+    if not unaligned or launch.sources or any(loop.visible for loop in found.values()):
+        return found  # where a program can tell its layouts, an address must not change them
+    return {position: attrs.evolve(loop, unaligned=unaligned) for position, loop in found.items()}

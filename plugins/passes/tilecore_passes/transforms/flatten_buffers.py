@@ -26,7 +26,11 @@ class FlattenBuffers:
     after = ("guard-bounds",)
 
     def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
-        return attrs.evolve(visit.map_launches(kernel, lambda launch: _flattened(kernel, launch)), level=Level.MACHINE)
+        result, needs = visit.map_launches(kernel, lambda launch: _flattened(kernel, launch)), dict(kernel.alignments)
+        for view in visit.buffers([stmt for launch in result.launches for stmt in launch.body]):
+            if view.root in kernel.params and view.dtype.bytes > needs.get(view.root, view.root.dtype.bytes):
+                needs[view.root] = view.dtype.bytes  # a view of wider elements must start on one of them
+        return attrs.evolve(result, level=Level.MACHINE, alignments=kernel.alignments | needs)
 
 
 def _flattened(kernel: Kernel, launch: Launch) -> Launch:

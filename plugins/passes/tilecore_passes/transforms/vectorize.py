@@ -4,7 +4,8 @@
         B[base + lane] = A[base + lane] * 2  ->  for lane in unrolled(8): b[lane] = a[lane] * 2
                                                  move(B[base], b, 8)
 
-A vector is as wide as the known alignment allows; the tensor's own address is checked at each call.
+A vector is as wide as the known alignment allows; the tensor's own address is checked at each call. A call
+that fails the check gets a version in which that tensor is `Kernel.unaligned`.
 """
 
 from __future__ import annotations
@@ -143,6 +144,8 @@ class _Vectorizer:
         """The most elements that each move of a run may take."""
         buffer = run.buffer
         if buffer.scope is Scope.GLOBAL and buffer.root not in (*self.kernel.params, *self.kernel.scratch):
+            return 1
+        if buffer.root in self.kernel.unaligned:
             return 1
         *outer, last = build.strides_of(buffer)
         rows = [facts.divisor(i) * facts.divisor(step) for i, step in zip(run.start, outer, strict=False)]
