@@ -17,6 +17,7 @@ import sys
 import types
 from typing import TYPE_CHECKING, Any
 
+from tilecore import forking as forking  # it must know of every fork from now on
 from tilecore import loading as loading  # it notes the time of this import
 
 if TYPE_CHECKING:

@@ -121,8 +121,9 @@ def _read_trusted(folder: str, path: str) -> bytes | None:
     except OSError:  # it may have been shipped, as part of an image or on a read-only disk
         is_private = False
     try:
-        with open(path, "rb", buffering=0) as file:
-            status = os.fstat(file.fileno())
+        with open(path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+            if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
+                return None
             if status.st_uid not in (os.geteuid(), 0) or (status.st_mode & _OTHERS_WRITE and not is_private):
                 return None
             return file.read()

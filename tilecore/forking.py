@@ -1,23 +1,28 @@
 """Surviving `os.fork()`. A child has only the thread that forked, so any lock that another thread held stays held.
 
 Our own locks are a `ProcessLock`, which is new in each child. Locks that we cannot renew, such as those of Python's
-imports and of LLVM, must be free at the fork: it waits for the other threads to leave their `postponed` blocks, and
-takes each lock that was given to `hold_during_fork`.
+imports and of LLVM, must be free at the fork: it waits for the other threads to leave their `postponed` blocks and
+to finish any import that tilecore began, and takes each lock that was given to `hold_during_fork`.
 """
 
 from __future__ import annotations
 
+import _imp
 import contextlib
+import functools
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
 
 __all__ = ["ProcessLock", "hold_during_fork", "postponed"]
 
 _PATIENCE = 5.0  # seconds, after which a fork goes ahead: the other thread may be waiting for the one that forks
+_CACHED_PROPERTY = functools.cached_property.__get__.__code__
 
 _entrance = threading.Lock()
 _busy: dict[int, threading.Event] = {}  # by thread, an event that is set when it leaves its block
@@ -56,12 +61,36 @@ def postponed() -> Iterator[None]:
         done.set()
 
 
+def _holds_a_lock_of_pythons(frame: FrameType | None) -> bool:
+    """Whether a thread is within an import or a `cached_property`, on tilecore's behalf."""
+    is_locked = is_ours = False
+    while frame:
+        is_locked |= frame.f_code.co_name == "_find_and_load" or frame.f_code is _CACHED_PROPERTY
+        is_ours |= str(frame.f_globals.get("__name__")).startswith("tilecore")
+        frame = frame.f_back
+    return is_locked and is_ours
+
+
+def _stop_imports(deadline: float) -> None:
+    """Take the lock that every import begins with, at a moment when no other thread is in the midst of one."""
+    while True:
+        with contextlib.ExitStack() as attempt:
+            _imp.acquire_lock()
+            attempt.callback(_imp.release_lock)
+            others = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
+            if time.monotonic() > deadline or not any(map(_holds_a_lock_of_pythons, others)):
+                _held.push(attempt.pop_all())
+                return
+        time.sleep(0.002)
+
+
 def _before_fork() -> None:
     _held.enter_context(_entrance)
     deadline = time.monotonic() + _PATIENCE
     for thread, done in list(_busy.items()):
         if thread != threading.get_ident():
             done.wait(deadline - time.monotonic())
+    _stop_imports(deadline)
     for lock in _locks:
         _held.enter_context(lock)
 

@@ -48,7 +48,8 @@ def main(folder):
     pins = [*oldest(".", "torch"), *oldest("plugins/cuda", "headers"), *PINNED_BY_TORCH]
     install("-e", ".", "-e", "plugins/cuda", "-e", "plugins/ascend", *pins, *TOOLS)
     # torch pins a later NVRTC 12 than the oldest, which therefore has a folder to itself.
-    install("--upgrade", "--target", folder / "cu12", *oldest("plugins/cuda", "cu12", "headers-cu12", required=False))
+    cu12 = oldest("plugins/cuda", "cu12", "headers-cu12", required=False)
+    install("--upgrade", "--no-deps", "--target", folder / "cu12", *cu12)
     failures = [
         python("-m", "pytest", "-q", *FOR_EACH_NVRTC, *ONCE, TILECORE_CUDA_VERSION="13"),
         python("-m", "pytest", "-q", *FOR_EACH_NVRTC, TILECORE_CUDA_VERSION="12", PYTHONPATH=str(folder / "cu12")),

@@ -15,6 +15,7 @@ from tilecore.errors import TileError
 
 __all__ = ["Loaded", "Modules", "compile_and_load", "host_machine", "initialize", "load"]
 
+_LIBRARIES_OF_AN_ENGINE = 32
 _library_numbers = itertools.count()
 forking.hold_during_fork(llvm.ffi.lib._lock)  # llvmlite holds it for each call, even those of a finaliser
 
@@ -33,8 +34,9 @@ def host_machine(opt: int = 3, cpu: str = "", features: str = "") -> Any:
     return target.create_target_machine(cpu=cpu, features=features, opt=opt, reloc="pic", codemodel="small")
 
 
-@functools.cache
-def _engine() -> Any:
+@functools.lru_cache(maxsize=1)
+def _engine(generation: int) -> Any:
+    """An engine keeps 9 kB for each library that it ever linked, so it serves only a few, and dies with them."""
     initialize()
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
@@ -67,13 +69,14 @@ class Loaded:
 
 def load(code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None) -> Loaded:
     """Link an object file. Its undefined symbols come from `imports`, or else from the process (libc, libm, Python)."""
+    number = next(_library_numbers)
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name, address in (imports or {}).items():
         builder.import_symbol(name, address)
     for name in exports:
         builder.export_symbol(name)
     try:
-        return Loaded(builder.link(_engine(), f"tilecore{next(_library_numbers)}"))
+        return Loaded(builder.link(_engine(number // _LIBRARIES_OF_AN_ENGINE), f"tilecore{number}"))
     except RuntimeError as error:
         raise TileError(f"machine code could not be loaded: {error}") from error
 

@@ -92,6 +92,14 @@ def test_another_kernels_entry_is_not_taken_for_this_one():
     assert not build(2).report.cache_hit
 
 
+def test_a_pipe_in_an_entrys_place_is_a_miss():
+    build()
+    [entry] = files()
+    entry.unlink()
+    os.mkfifo(entry)
+    assert [build().report.cache_hit, build().report.cache_hit] == [False, True]
+
+
 def test_a_pickle_in_the_cache_is_never_run(tmp_path):
     build()
     files()[0].write_bytes(f"cos\nmkdir\n(V{tmp_path / 'ran'}\ntR.".encode())

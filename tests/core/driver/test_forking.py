@@ -28,6 +28,20 @@ def test_a_fork_waits_for_an_import_that_a_first_call_has_begun(site):
     assert site.run(FORK + code) == "0"
 
 
+@pytest.mark.parametrize("first_use", ["tilecore.compile", "tilecore.loading.explain", "tilecore.language"])
+def test_a_fork_waits_for_a_module_that_is_loaded_on_first_use(site, first_use):
+    code = f"""
+    started = threading.Event()
+    class Slow:
+        def find_spec(self, name, *_):
+            started.set()
+            time.sleep(0.001)
+    sys.meta_path.insert(0, Slow())
+    fork_during(lambda: {first_use}, started)
+    """
+    assert site.run(FORK + code) == "0"
+
+
 @pytest.mark.parametrize("stalled", ["toy.load", "toy.Echo.identity"])
 def test_a_child_has_new_locks_if_the_other_thread_never_finishes(site, stalled):
     code = f"""

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -68,6 +69,18 @@ def count_threads():
     assert thread_ids() == first
     assert all(os.sched_getaffinity(thread) == os.sched_getaffinity(0) for thread in first)
     print(len(first))
+
+
+def wait_for_a_signal():
+    check(reversing())
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    time.sleep(0.2)  # each worker has begun by now
+    os.kill(os.getpid(), signal.SIGTERM)
+    print(signal.sigwait([signal.SIGTERM]).name)
+
+
+def test_workers_leave_signals_to_the_programs_threads():
+    assert in_new_process(wait_for_a_signal, threads=3) == "SIGTERM"
 
 
 def count_threads_on_one_processor():

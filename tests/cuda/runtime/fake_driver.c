@@ -25,7 +25,7 @@ static __thread int depth;
 static char record[1 << 20];
 static size_t used;
 int encodings, launch_status, bytes_taken, taken_on, freed_on, zeroed_on, libraries, capturing, spoilt_captures;
-int version = 13000, green_sizes[2] = {16, 32};
+int recording = 1, version = 13000, green_sizes[2] = {16, 32};
 
 const char *take_launches(void) { record[used] = 0; used = 0; return record; }
 
@@ -186,7 +186,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **a
     function = function->kernel;
     CHECK(c->gridDimX && c->gridDimY && c->gridDimZ && !extra, INVALID_VALUE);
     CHECK(c->sharedMemBytes <= function->shared[context->device], INVALID_VALUE);
-    if (launch_status) return launch_status;
+    if (launch_status || !recording) return launch_status;
     RECORD("{\"name\": \"%s\", \"device\": %d, \"stream\": %lu, \"shared\": %u, ", function->name,
            context->device, (uint64_t)c->hStream, c->sharedMemBytes);
     if (is_green(context)) RECORD("\"green\": %d, ", (int)(context - contexts - 2));

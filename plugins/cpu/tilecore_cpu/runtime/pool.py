@@ -34,6 +34,10 @@ _SMALL_LAUNCH = 30_000  # instructions: about what waking a thread costs
 _LONGEST_RANGE = 1 << 28  # instructions, unless one block has more: a Ctrl-C waits for the ranges that have begun
 _POLL_NANOSECONDS = 100_000_000
 _SPINS = 400  # times that a thread yields the processor before it sleeps: a little over 0.1 ms
+_SPARE_FAULTS = "\n".join(
+    f"  call i32 @sigdelset(ptr %signals, i32 {fault:d})"
+    for fault in (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGPROF)  # and a profiler's
+)
 
 
 def _object(value: object) -> str:
@@ -234,8 +238,13 @@ done:
   ret i64 %now
 }}
 
+; A worker takes no signal but its own faults: a program may block one in all of its threads, to wait for it in one.
 define internal ptr @worker(ptr %unused) {{
 entry:
+  %signals = alloca [16 x i64]
+  call i32 @sigfillset(ptr %signals)
+{_SPARE_FAULTS}
+  call i32 @pthread_sigmask(i32 {signal.SIG_SETMASK:d}, ptr %signals, ptr null)
   br label %wait
 wait:
   %last = phi i64 [-1, %entry], [%now, %knock], [%now, %leave]
@@ -413,6 +422,9 @@ declare i32 @pthread_mutex_unlock(ptr)
 declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
+declare i32 @pthread_sigmask(i32, ptr, ptr)
+declare i32 @sigfillset(ptr)
+declare i32 @sigdelset(ptr, i32)
 declare i32 @sched_yield()
 declare i32 @usleep(i32)
 declare i32 @posix_memalign(ptr, i64, i64)
