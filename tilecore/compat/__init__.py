@@ -23,7 +23,7 @@ from typing import Any
 from tilecore.compat import host, modules, parallel, tir
 from tilecore.compiled import CompiledKernel
 from tilecore.errors import TileError
-from tilecore.ir import Kernel
+from tilecore.ir import Kernel, Region
 from tilecore.jit import JitFunction
 
 __all__ = ["install", "run", "uninstall"]
@@ -34,6 +34,7 @@ _ATTRIBUTES: dict[type, dict[str, Any]] = {
     CompiledKernel: host.KERNEL_ATTRIBUTES,
     JitFunction: {"par_compile": parallel.compile_configs},
     Kernel: tir.PROGRAM_ATTRIBUTES,
+    Region: {"__iter__": tir.ranges},
 }
 
 

@@ -7,8 +7,8 @@ of node gets an error, because it would never be shown one.
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -16,6 +16,7 @@ from tilecore import ir
 from tilecore.errors import UnsupportedError
 from tilecore.ir.printer import show
 from tilecore.language.intrinsic import Value
+from tilecore.language.values import plain
 
 ALTERNATIVE = "write a tilecore pass instead (docs/writing-a-pass.md)"
 
@@ -54,6 +55,17 @@ class Body:
 def buffer_map(program: ir.Kernel) -> Mapping[Any, ir.Buffer]:
     """A `PrimFunc`'s buffer for each of its tensor parameters. Here such a parameter is its own buffer."""
     return types.MappingProxyType({param: param for param in program.params if isinstance(param, ir.Buffer)})
+
+
+class Range(NamedTuple):
+    min: Any
+    extent: Any
+
+
+def ranges(tile: ir.Region) -> Iterator[Range]:
+    """A slice's `region`, as a `BufferRegion` has it: one range for each axis of the buffer."""
+    lengths = dict(zip(tile.axes, tile.shape, strict=True))
+    return (Range(plain(start), plain(lengths.get(axis, ir.build.ONE))) for axis, start in enumerate(tile.starts))
 
 
 #: What a `PrimFunc` has beyond an `ir.Kernel`.

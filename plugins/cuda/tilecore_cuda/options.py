@@ -20,6 +20,7 @@ NO_MORE_STAGES = Option("tilecore.cuda.disable_more_stages", False, "Give no loo
 NO_STAGED_INPUTS = Option("tilecore.cuda.disable_staged_inputs", False, "Read an epilogue's inputs as written.")
 NO_ORIENTING = Option("tilecore.cuda.disable_orienting", False, "Never transpose an operand to suit `wgmma`.")
 NO_IF_CONVERSION = Option("tilecore.cuda.disable_if_conversion", False, "Keep the branches of loops that load.")
+NO_BYPASS = Option("tilecore.cuda.disable_bypass", False, "Keep shared tiles that only pass data on to registers.")
 SPLIT_K = Option(
     "tilecore.cuda.split_k", 0, "Into how many parts to split the last wave's loops over K: 1 for none, 0 to choose."
 )
@@ -47,6 +48,7 @@ ALL = (
     NO_MORE_STAGES,
     NO_STAGED_INPUTS,
     NO_ORIENTING,
+    NO_BYPASS,
     NO_IF_CONVERSION,
     SPLIT_K,
     MULTIPROCESSORS,

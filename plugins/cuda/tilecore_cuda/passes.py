@@ -16,6 +16,7 @@ from tilecore_cuda.lower.prefetch_rows import PrefetchRows
 from tilecore_cuda.lower.unroll_loops import UnrollLoops
 from tilecore_cuda.lower.use_matrix_moves import UseMatrixMoves
 from tilecore_cuda.lower.vectorize import VectorizeUpdates
+from tilecore_cuda.prepare.bypass_staging import BypassStaging
 from tilecore_cuda.prepare.choose_swizzles import ChooseSwizzles
 from tilecore_cuda.prepare.hoist_assertions import HoistAssertions
 from tilecore_cuda.prepare.join_copies import JoinCopies
@@ -43,7 +44,7 @@ from tilecore_passes.transforms.pipeline_loads import PipelineLoads
 def passes_for(chip: Chip) -> tuple[Pass, ...]:
     return (
         *(HoistAssertions(), JoinCopies(), StageInputs(), OrientProducts(), RegroupTiles(), WidenBlocks()),
-        *(ChooseSwizzles(), SettleAsync()),
+        *(BypassStaging(), ChooseSwizzles(), SettleAsync()),
         *(PlanSchedule(), StageOutputs(), SplitK(), TrimTails(), PairBlocks(), PersistBlocks(), OrderBlocks()),
         *(SpecializeWarps(), PipelineLoads(chip.shared_bytes), OverlapProducts(), DeferStores(), QueueTiles()),
         *(LowerSplits(), BalanceRegisters(), MergeSharedMemory(chip.shared_bytes, SLOT_BYTES), PlaceFences()),

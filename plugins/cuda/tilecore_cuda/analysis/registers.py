@@ -81,6 +81,10 @@ def is_small_grid(launch: Launch, ctx: PassContext) -> bool:
 
     Only a thread's own loads can then hide each other's latency, and each takes registers while it is in flight.
     """
-    extents = [static(extent) or 1 << 30 for extent in launch.grid]
-    blocks = -(-math.prod(extents) // ctx[MULTIPROCESSORS])
+    blocks = blocks_for_each_multiprocessor(launch, ctx)
     return blocks == 1 or blocks * launch.threads <= _FEW_THREADS
+
+
+def blocks_for_each_multiprocessor(launch: Launch, ctx: PassContext) -> int:
+    """How many blocks the busiest multiprocessor runs. An extent that is not a constant is taken to be large."""
+    return -(-math.prod(static(extent) or 1 << 30 for extent in launch.grid) // max(ctx[MULTIPROCESSORS], 1))

@@ -61,6 +61,7 @@ class Statements(Writer):
         self.constant: set[Buffer] = set()
         #: Whether to load their vectors by an instruction that the toolchain does not analyse.
         self.has_many_loads = False
+        self.has_spare_registers = not visit.find(launch.body, isa.SetMaxRegisters)
         #: A bit for each thread that the chain of roles just printed has taken.
         self._taken = 0
 
@@ -151,7 +152,8 @@ class Statements(Writer):
     def _move(self, stmt: ir.Move) -> None:
         dtype = stmt.dst.buffer.dtype
         is_constant = stmt.src.buffer.root in self.constant
-        is_predicated = is_constant and stmt.guard is not build.TRUE and all(map(is_harmless, stmt.src.indices))
+        can_move_up = is_constant and self.has_spare_registers and all(map(is_harmless, stmt.src.indices))
+        is_predicated = can_move_up and stmt.guard is not build.TRUE
         if stmt.count == 1 and not (is_predicated and dtype.bits >= 8):
             value = build.select(stmt.guard, Load(stmt.src.buffer, stmt.src.indices), _all_bits_zero(dtype))
             self._store(stmt.dst.buffer, stmt.dst.indices, value)

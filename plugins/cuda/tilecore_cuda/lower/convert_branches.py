@@ -37,10 +37,13 @@ from tilecore.ir import (
     build,
     visit,
 )
+from tilecore_cuda.analysis.registers import blocks_for_each_multiprocessor
 from tilecore_cuda.options import NO_IF_CONVERSION
 
 #: Every thread runs both sides of a converted branch, so they may hold only so many statements and expression nodes.
 _MOST_STATEMENTS, _MOST_NODES = 16, 256
+#: With more threads than this on a multiprocessor, other warps fill the waits, and the extra work is a loss.
+_MOST_THREADS = 1024
 #: The operations that take an instruction or two, and divisions, which do if the divisor is a constant.
 _DIVISIONS = frozenset({"floordiv", "floormod", "truncdiv", "truncmod"})
 _CHEAP = frozenset(
@@ -51,7 +54,7 @@ _CHEAP = frozenset(
 
 @attrs.frozen
 class ConvertBranches:
-    """In loops that load, turn branches that only update a thread's variables into selects and guarded loads."""
+    """In a small grid's loops, turn branches that only update a thread's variables into selects and guarded loads."""
 
     name = "convert-branches"
     phase = Phase.FINISH
@@ -60,6 +63,8 @@ class ConvertBranches:
 
     def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
         def converted(launch: Launch) -> Body:
+            if blocks_for_each_multiprocessor(launch, ctx) * launch.threads > _MOST_THREADS:
+                return launch.body
             return _Converter(Aliases(kernel, launch)).body(launch.body, is_in_loop=False)
 
         return kernel if ctx[NO_IF_CONVERSION] else visit.map_launch_bodies(kernel, converted)

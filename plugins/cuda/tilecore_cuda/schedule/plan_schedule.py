@@ -24,7 +24,7 @@ from tilecore_cuda.schedule.order_blocks import plan_order
 from tilecore_cuda.schedule.overlap_products import plan_overlaps
 from tilecore_cuda.schedule.pair_blocks import plan_multicast
 from tilecore_cuda.schedule.persist_blocks import plan_persistence, with_persistence
-from tilecore_cuda.schedule.producer import LoadPlan, plan_loads
+from tilecore_cuda.schedule.producer import LoadPlan, plan_loads, why_too_few_blocks
 from tilecore_cuda.schedule.shares import Split
 from tilecore_cuda.schedule.specialize_warps import SpecializeWarps, plan_rings
 from tilecore_cuda.schedule.split_k import plan_split, with_split
@@ -75,7 +75,7 @@ class _Planner:
         self.draft = attrs.evolve(self.draft, schedule=schedule)
 
     def run(self, no_producer: Declined | None = None) -> Declined | None:
-        """Make every decision. If the producer's buffers turn out not to fit, stop and say so."""
+        """Make every decision. If the producer's buffers turn out to take too much room, stop and say so."""
         kernel, ctx, notes = self.kernel, self.ctx, self.notes
         self.decide(*plan_epilogues(kernel, self.draft, ctx, notes))
         self.draft = with_epilogues(kernel, self.draft, ctx, [])
@@ -86,6 +86,8 @@ class _Planner:
         if isinstance(loads, LoadPlan):
             if (rings := plan_rings(kernel, self.draft, ctx)) is None:
                 return Declined("there is too little shared memory", "use smaller tiles")
+            if crowded := why_too_few_blocks(self.draft, rings[1], loads, ctx):
+                return crowded
             self.draft = rings[1]
             self.decide(*rings[0])
         else:

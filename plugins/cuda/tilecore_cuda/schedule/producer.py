@@ -28,20 +28,24 @@ from tilecore.ir import (
     visit,
 )
 from tilecore_cuda import isa
+from tilecore_cuda.analysis.costs import only_multiplies
 from tilecore_cuda.analysis.external_code import sees_block
 from tilecore_cuda.analysis.gathers import as_pages, moves_vectors
+from tilecore_cuda.analysis.registers import blocks_at_once, blocks_for_each_multiprocessor, registers_needed
 from tilecore_cuda.analysis.tma import plan_boxes
-from tilecore_cuda.chip import MOST_THREADS, SLOT_BYTES, WARPGROUP, uses_bulk_copies
+from tilecore_cuda.chip import MOST_THREADS, SLOT_BYTES, WARPGROUP, chip, uses_bulk_copies
 from tilecore_cuda.nodes import StagedStore
 from tilecore_cuda.options import NO_PRODUCER
 from tilecore_passes.analysis.prefetch import Span, find_spans, loaded_buffer
-from tilecore_passes.analysis.shared_memory import pitch
+from tilecore_passes.analysis.shared_memory import bytes_needed, pitch
 from tilecore_passes.analysis.slicing import Slice
 from tilecore_passes.options import NO_PIPELINING
 from tilecore_passes.remarks import Declined
 
 #: A producer is worth its warps if TMA or `cp.async` can move this share of the bytes that are loaded in loops.
 _LEAST_FAST_SHARE = 0.75
+#: It is not worth them if so many times as many blocks could run without it.
+_CROWDING = 3
 
 
 @attrs.frozen(eq=False)
@@ -130,6 +134,26 @@ def plan_loads(kernel: Kernel, launch: Launch, ctx: PassContext) -> LoadPlan | D
         groups.setdefault(tuple(map(_place, spans)), []).append(spans)
     feeds = tuple(Feed(tuple(zip(*group, strict=True))) for group in groups.values())
     return LoadPlan(code, feeds, by_threads, by_pages)
+
+
+def why_too_few_blocks(plain: Launch, fed: Launch, loads: LoadPlan, ctx: PassContext) -> Declined | None:
+    """A producer's rings are all in use at once, where the stages of loops that follow each other could share memory.
+
+    That loses if it leaves one warpgroup alone on a multiprocessor, with vector work, where many could have run.
+    """
+    loops = [loop for loop in visit.find(plain.body, For) if loop.stages]
+    if len(loops) < 2 or all(map(only_multiplies, loops)):
+        return None
+    staged = [{root for stmt in visit.walk(loop) if (root := loaded_buffer(stmt))} for loop in loops]
+    stages = max(loop.stages * sum(map(pitch, roots)) for loop, roots in zip(loops, staged, strict=True))
+    kept = set.union(*staged, {store.staging.root for store in visit.find(plain.body, StagedStore)})
+    rest = bytes_needed(plain, ctx, 0, lambda root: root not in kept)
+    room = chip(ctx).blocks_that_fit(plain.threads, stages + rest, registers_needed(plain))
+    without = min(room, blocks_for_each_multiprocessor(plain, ctx))
+    if without < _CROWDING * blocks_at_once(fed, plain.threads, ctx):
+        return None
+    reason = f"the stages of {len(loops)} loops could not share their memory, which lets {without} blocks run at once"
+    return Declined(reason, "nothing is needed, since those hide each other's loads")
 
 
 def _is_written_only_later(span: Span, launch: Launch, aliases: Aliases) -> bool:

@@ -29,6 +29,8 @@ __all__ = ["Solution", "solve"]
 
 _MOST_ATTEMPTS = 4
 _SHORT_LOOP = 8
+#: So many neighbours, loaded one by each thread, fill whole sectors.
+_LONG_ROW = 32
 #: A narrower load into shared memory cannot be asynchronous.
 _ASYNC_BITS = 32
 #: To avoid conflicts, a thread's fragments may always grow to this many bytes.
@@ -196,6 +198,11 @@ def _coalesced(loop: ParallelLoop, peers: Sequence[ParallelLoop]) -> Layout:
     narrow = _favours_few_threads(loop, peers, inner)
     uses = {(access.buffer.scope, access.mode) for access in (*loop.memory, *loop.fragments)}
     is_load = not loop.visible and uses == {(Scope.GLOBAL, Mode.READ), (Scope.SHARED, Mode.WRITE)}
+    turned = next((m for m in moves if m.axis != inner and m.access.mode is Mode.WRITE and m.loop is loop), None)
+    if is_load and turned and not hint and loop.shape[inner] >= _LONG_ROW:
+        # Stored element by element, the rows of a transposed tile would all fall on a few banks.
+        lanes = min(VECTOR_BITS // turned.access.buffer.dtype.bits, 16)
+        return coalesced(loop.shape, loop.group, turned.axis, lanes, beside=inner)
     least = _ASYNC_BITS // min(bits) if is_load else 1
     layout = coalesced(loop.shape, loop.group, inner, hint & -hint if hint else width, beside, narrow, least)
     is_wasteful = 4 * math.prod(layout.padded) > 5 * loop.size and width * min(bits) >= VECTOR_BITS
