@@ -2,8 +2,8 @@
 
     python benchmarks/cache.py [--entries 50000]
 
-Each figure is the least of several runs. A first hit includes tracing, and loading the compiler's driver, which a
-program that uses `tilecore.jit` has loaded by then.
+Each figure is the least processor time of several runs. A first hit is timed in steps: a program that uses
+`tilecore.jit` has loaded the compiler's driver by the time that its module is imported.
 """
 
 import argparse
@@ -22,17 +22,17 @@ ENTRY_BYTES = 100
 
 
 def first_hit(target):
-    marks = {"": time.perf_counter()}
+    marks = {"": time.process_time()}
     import tilecore
     import tilecore.language as T
 
-    marks["import"] = time.perf_counter()
+    marks["import"] = time.process_time()
     program = programs.add(T, 2048, "float16", 1024, 128)
-    marks["trace"] = time.perf_counter()
+    marks["trace"] = time.process_time()
     compile = tilecore.compile
-    marks["load the driver"] = time.perf_counter()
+    marks["load the driver"] = time.process_time()
     hit = compile(program, target=target).report.cache_hit
-    marks["compile"] = time.perf_counter()
+    marks["compile"] = time.process_time()
     times = list(marks.values())
     print(
         json.dumps(
@@ -56,17 +56,17 @@ def misses(entries):
     import tilecore.language as T
     from tilecore import cache
 
-    sizes = iter(range(1024, 1 << 30, 128))
+    sizes = iter(range(4096, 1 << 30, 128))
 
     def report(state):
         compiles, writes = [], []
         for size in (next(sizes) for _ in range(REPEATS)):
-            program, start = programs.add(T, size, "float16", 1024, 128), time.perf_counter()
+            program, start = programs.add(T, size, "float16", 1024, 128), time.process_time()
             assert not tilecore.compile(program, target="cpu").report.cache_hit
-            middle = time.perf_counter()
+            middle = time.process_time()
             cache.write(f"probe{size}", bytes(ENTRY_BYTES))
             compiles.append(middle - start)
-            writes.append(time.perf_counter() - middle)
+            writes.append(time.process_time() - middle)
         print(f"A miss {state}, ms: {min(compiles) * 1e3:.1f}, of which storing {min(writes) * 1e3:.1f}", flush=True)
 
     report("in an empty cache")

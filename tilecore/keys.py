@@ -67,13 +67,24 @@ def _places(package: str) -> list[str]:
     return list(spec.submodule_search_locations or [spec.origin or ""]) if spec else []
 
 
+def _file_digest(path: str) -> bytes:
+    """Every process reads hundreds of small files here, which `open` would make half as slow again."""
+    digest, descriptor = hashlib.sha256(), os.open(path, os.O_RDONLY)
+    try:
+        while chunk := os.read(descriptor, 1 << 16):
+            digest.update(chunk)
+    finally:
+        os.close(descriptor)
+    return digest.digest()
+
+
 @functools.cache
 def source_digest(package: str) -> str:
     """A digest of a top-level package's files, wherever they are installed. Empty if it has none."""
     digest, files = hashlib.sha256(), [found for place in _places(package) for found in _files(place, package)]
     for name, path in files:
-        with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
-            digest.update(b"%s\0%s" % (os.fsencode(name), hashlib.sha256(file.read()).digest()))
+        with contextlib.suppress(OSError):
+            digest.update(b"%s\0%s" % (os.fsencode(name), _file_digest(path)))
     return digest.hexdigest() if files else ""
 
 

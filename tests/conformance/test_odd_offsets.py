@@ -180,6 +180,22 @@ def test_an_exported_kernel_says_how_to_take_such_views(hopper):
     check_add(hopper, pickle.loads(pickle.dumps(kernel.unaligned())), (3, 1, 2))
 
 
+def test_a_tuned_function_is_first_called_with_such_a_view(hopper):
+    torch = pytest.importorskip("torch")
+
+    @tilecore.autotune(configs=[{"threads": 32}, {"threads": 64}], warmup=1, rep=1)
+    @tilecore.jit(target=hopper.target)
+    def double(X: T.Tensor((256,), "float32"), threads=32):
+        Out = T.empty((256,), "float32")
+        with T.Kernel(1, threads=threads):
+            for i in T.Parallel(256):
+                Out[i] = X[i] * 2
+        return Out
+
+    x = torch.arange(257.0, device="cuda" if hopper.is_gpu else "cpu")[1:]
+    assert torch.equal(double(x), x * 2)
+
+
 def test_an_address_within_an_element_is_refused():
     x = np.zeros(8 * 128 + 1, "uint8")[1:].view("float16").reshape(8, 64)
     with pytest.raises(ArgumentError, match="multiple of 2 bytes"):

@@ -16,7 +16,7 @@ from native.handmade import signature, size, tensor, went_native
 
 from tilecore.errors import ArgumentError, TileError
 from tilecore.ir import build
-from tilecore_native import calling, readers
+from tilecore_native import calling, dlpack, readers
 
 n, m = size("n"), size("m")
 X, Y = tensor("X", (n, 8)), tensor("Y", (n, 8))
@@ -46,6 +46,9 @@ def load(request, monkeypatch):
         monkeypatch.setattr(calling, "CALLS_BEFORE_NATIVE", 0)
 
     def make(calling_convention, good, *extra):
+        kinds = [type(each) for each in good if type(each).__module__ == "torch"]
+        if request.param == "native" and not all(map(dlpack.exchange_of, kinds)):
+            pytest.skip("this torch lacks DLPack's C interface, so its calls stay in Python")
         kernel = Recorder(calling_convention, *extra)
         assert went_native(kernel.call, *good) == (request.param == "native")
         return kernel

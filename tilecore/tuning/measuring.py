@@ -18,7 +18,7 @@ from tilecore.profiler.profiler import Tolerance, results_of, written_inputs
 from tilecore.targets import Backend
 from tilecore.tuning.workers import Failure
 
-_SAMPLES = 1024
+_SAMPLES, _ALIGNMENT = 1024, 16
 
 
 @attrs.frozen
@@ -78,8 +78,17 @@ def _sample(result: Any) -> NDArray[Any]:
     return arrays.on_host(flat[:: max(1, len(flat) // _SAMPLES) | 1]).copy()
 
 
+def _aligned(value: Any) -> Any:
+    """A tensor at an odd offset, moved to an ordinary address. The winner will serve ordinary calls too."""
+    if not arrays.is_torch(value) or not value.data_ptr() % _ALIGNMENT or not value.numel():
+        return value
+    span = 1 + sum((extent - 1) * step for extent, step in zip(value.shape, value.stride(), strict=True))
+    return value.detach().as_strided((span,), (1,)).clone().as_strided(value.shape, value.stride())
+
+
 def measure(kernel: CompiledKernel, workload: Workload, method: Method, limit: float) -> Measurement:
     """A candidate is timed only if its results are right, and only briefly if it takes longer than `limit`."""
+    workload = workload._replace(inputs=[_aligned(value) for value in workload.inputs])
     results = results_of(kernel, kernel.signature, workload.inputs)
     samples = [_sample(result) for result in results]
     if workload.expected is not None and (problem := method.tolerance.mismatch(results, workload.expected)):

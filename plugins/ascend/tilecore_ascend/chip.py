@@ -66,7 +66,6 @@ CAPACITY = {
 UB_RESERVE = 8 * KIB
 STACK_BYTES = 16 * KIB  # for local arrays: half of the stack that the toolchain asks for
 MAX_CORES = 24
-DLPACK_DEVICE = 12  # kDLExtDev, which torch_npu reports
 
 BLOCK = 32  # bytes: every tile, and each of its rows, starts on a multiple
 FRACTAL_BYTES = 512  # the same for the cube core's tiles

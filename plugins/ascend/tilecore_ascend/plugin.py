@@ -8,7 +8,7 @@ from tilecore.backend import Generator, Runtime, TargetKind, Toolchain
 from tilecore.context import Pass, PassContext, Target
 from tilecore.errors import TileError
 from tilecore.hooks import hookimpl
-from tilecore_ascend import chip
+from tilecore_ascend import DLPACK_DEVICE
 from tilecore_passes.canonical import CANONICAL_PASSES
 
 TILECORE_API = 1
@@ -32,7 +32,7 @@ def _resolve_arch(arch: str) -> str:
 
 @hookimpl
 def tilecore_targets() -> Iterable[TargetKind]:
-    device = TargetKind(_DEVICE, _PASSES, _resolve_arch, ("npu",), devices=(chip.DLPACK_DEVICE,), simulator=_SIMULATION)
+    device = TargetKind(_DEVICE, _PASSES, _resolve_arch, ("npu",), devices=(DLPACK_DEVICE,), simulator=_SIMULATION)
     return device, TargetKind(_SIMULATION, _PASSES, _resolve_arch)
 
 

@@ -13,7 +13,8 @@ from tilecore.backend import Artifact
 from tilecore.errors import TileError
 from tilecore.ir import Buffer, DType, Var
 from tilecore.ir.dtypes import FLOAT32
-from tilecore_ascend.chip import DLPACK_DEVICE, MAX_CORES
+from tilecore_ascend import DLPACK_DEVICE
+from tilecore_ascend.chip import MAX_CORES
 from tilecore_ascend.toolchains import compilers
 from tilecore_native import arrays, binding
 from tilecore_native.arrays import Array, Device

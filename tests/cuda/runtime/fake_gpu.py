@@ -83,7 +83,7 @@ streams = [0, 0]  # each device's current one
 
 @ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(dlpack.Tensor))
 def _describe(array, out):
-    array.capsule = array.host.__dlpack__(max_version=(1, 0))
+    array.capsule = array.host.__dlpack__()
     out[0] = dlpack.open_capsule(array.capsule)[0]
     out[0].device_type, out[0].device_id = dlpack.CUDA, array.device
     return 0
