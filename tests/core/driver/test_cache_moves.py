@@ -7,10 +7,12 @@ import subprocess
 import sys
 import warnings
 
+import attrs
 import numpy as np
 import pytest
 
 import tilecore
+from tilecore import bundle
 from tilecore.errors import ArgumentError, CheckError
 
 pytestmark = pytest.mark.usefixtures("site")
@@ -71,14 +73,15 @@ def test_errors_from_a_hit_name_the_present_path(places, target):
 
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_90a", "cuda-sim:sm_90a"])
 @pytest.mark.parametrize(("name", "sanitize"), [("checked", 0), ("uninitialised", 1)])
-def test_what_comes_from_the_cache_is_what_a_compile_there_gives(places, tmp_path, target, name, sanitize):
+def test_what_comes_from_the_cache_is_what_a_compile_there_gives(places, target, name, sanitize):
     options = {"pass_configs": {"tilecore.sanitize": sanitize}}
     _, moved = (compiled(path, name, target, **options) for path in places)
     assert moved.report.cache_hit == (target == "cpu" or not sanitize)
     tilecore.cache.clear()
-    moved.export(tmp_path / "moved")
-    compiled(places[1], name, target, **options).export(tmp_path / "fresh")
-    assert (tmp_path / "moved").read_bytes() == (tmp_path / "fresh").read_bytes()
+    kernels = moved, compiled(places[1], name, target, **options)
+    # Without the binaries, in whose comments NVRTC 12.6 counts the calls that the process has compiled.
+    headers = {bundle.pack(attrs.evolve(each.artifact, binary=tilecore.Binary(b"")), each.report) for each in kernels}
+    assert len(headers) == 1 and os.fsencode(places[0].parent) not in moved.binary
 
 
 def test_a_warning_from_a_hit_names_the_present_path(places):

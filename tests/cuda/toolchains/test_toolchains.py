@@ -11,7 +11,7 @@ from tilecore.context import Library, PassContext, Target
 from tilecore.errors import TileError
 from tilecore.ir import FrozenMap, build
 from tilecore_cuda.plan import LaunchPlan
-from tilecore_cuda.toolchains import Nvcc, Nvrtc, cache_key, nvrtc_calls
+from tilecore_cuda.toolchains import Nvcc, Nvrtc, cache_key, nvrtc_calls, toolkit
 from tilecore_cuda.toolchains.compiler import Form, Output, Unit, binary_of
 
 needs_toolkit = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
@@ -154,6 +154,8 @@ def test_a_symbol_defined_twice_names_both_files(kinds, tmp_path):
 
 @pytest.mark.parametrize("kind", ["cu", "ptx", None])
 def test_a_symbol_never_defined_names_the_files_searched(kind, tmp_path):
+    if kind == "ptx" and toolkit.nvrtc().major == 12:
+        pytest.skip("nvJitLink 12.6 leaves the symbol out of its log")
     files = [bump(tmp_path, kind, "other")] if kind else []
     with pytest.raises(TileError, match=f"absent is called.*{'other' if kind else 'link_libraries'}"):
         Nvrtc().build(Source(CALLER.text.replace("bump", "absent")), context(libraries=files))

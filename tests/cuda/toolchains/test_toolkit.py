@@ -67,7 +67,7 @@ def test_what_is_missing_is_named_for_the_driver(machine):
         toolkit.nvrtc()
     machine([13], 13)
     with pytest.raises(TileError, match="needs nvJitLink 13"):
-        toolkit.nvjitlink()
+        toolkit.nvjitlink(13)
 
 
 def test_another_build_of_one_release_has_another_identity(machine):

@@ -24,7 +24,7 @@ def cache_key(ctx: PassContext) -> Mapping[str, str]:
     fields = {}
     suffixes = {os.path.splitext(library.path)[1] for library in ctx.libraries}
     if suffixes:
-        fields["nvjitlink"] = toolkit.nvjitlink().build()
+        fields["nvjitlink"] = toolkit.linker_builds()
     if suffixes & {".ll", ".bc"}:
         import llvmlite
 

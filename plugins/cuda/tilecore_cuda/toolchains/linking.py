@@ -43,15 +43,16 @@ class _Refused(Exception):
     """The linker's log."""
 
 
-def build(source: Source, ctx: PassContext, compile: Compile) -> Binary:
+def build(source: Source, ctx: PassContext, compile: Compile, major: int) -> Binary:
+    """`major` is the release of CUDA that `compile` belongs to."""
     kernel = Unit("kernel.cu", pin_lines(source.text))
     if not ctx.libraries:
         return binary_of(compile(kernel, Form.CUBIN), source, ctx.target.arch)
     inputs = [_from_source(_KERNEL, kernel, compile), *(_read(library, ctx, compile) for library in ctx.libraries)]
     paths = [library.path for library in ctx.libraries]
     try:
-        _refuse_duplicates(inputs, ctx, compile)
-        return binary_of(_link(inputs, _link_flags(ctx)), source, ctx.target.arch)
+        _refuse_duplicates(inputs, ctx, compile, major)
+        return binary_of(_link(inputs, _link_flags(ctx), major), source, ctx.target.arch)
     except _Refused as log:
         raise failure(f"{', '.join(paths)} could not be linked", str(log), paths) from None
 
@@ -96,8 +97,8 @@ def _link_flags(ctx: PassContext) -> list[str]:
     return [f"-arch={ctx.target.arch}", "-lto", "-lineinfo", "-no-cache", *ptxas, *registers]
 
 
-def _link(inputs: Sequence[_Input], flags: Sequence[str]) -> Output:
-    linker, handle = toolkit.nvjitlink().load(), ctypes.c_void_p()
+def _link(inputs: Sequence[_Input], flags: Sequence[str], major: int) -> Output:
+    linker, handle = toolkit.nvjitlink(major).load(), ctypes.c_void_p()
 
     def log(kind: str) -> str:
         return fetch(linker, f"nvJitLinkGet{kind}Log", handle).rstrip(b"\0").decode(errors="replace")
@@ -118,13 +119,13 @@ def _link(inputs: Sequence[_Input], flags: Sequence[str]) -> Output:
             linker.nvJitLinkDestroy(ctypes.byref(handle))
 
 
-def _refuse_duplicates(inputs: Sequence[_Input], ctx: PassContext, compile: Compile) -> None:
+def _refuse_duplicates(inputs: Sequence[_Input], ctx: PassContext, compile: Compile, major: int) -> None:
     def clash(symbols: Iterable[str], sealed: Sequence[_Input]) -> str | None:
         """A symbol that the linker finds twice among some LTO-IR and stubs for `symbols`."""
         stubs = "".join(f'extern "C" __device__ void {name}() {{}}\n' for name in symbols)
         probe = _Input("probe", Form.LTOIR, compile(Unit("probe.cu", stubs), Form.LTOIR).contents, None)
         try:
-            _link([probe, *sealed], [*_link_flags(ctx), "-ptx"])
+            _link([probe, *sealed], [*_link_flags(ctx), "-ptx"], major)
         except _Refused as log:
             if found := _CLASH.search(str(log)):
                 return found[1]

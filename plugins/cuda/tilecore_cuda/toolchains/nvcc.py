@@ -25,4 +25,5 @@ class Nvcc:
     def build(self, source: Source, ctx: PassContext) -> Binary:
         from tilecore_cuda.toolchains import linking, nvcc_calls
 
-        return linking.build(source, ctx, functools.partial(nvcc_calls.compile_unit, self.flags(ctx)))
+        major = int(nvcc_calls.version().partition("release ")[2].partition(".")[0])
+        return linking.build(source, ctx, functools.partial(nvcc_calls.compile_unit, self.flags(ctx)), major)

@@ -32,4 +32,4 @@ class Nvrtc:
         from tilecore_cuda.toolchains import linking, nvrtc_calls  # which a cache hit never loads
 
         toolkit.check_driver()
-        return linking.build(source, ctx, partial(nvrtc_calls.compile_unit, self.flags(ctx)))
+        return linking.build(source, ctx, partial(nvrtc_calls.compile_unit, self.flags(ctx)), toolkit.nvrtc().major)

@@ -103,12 +103,15 @@ def check_driver() -> None:
         )
 
 
-def nvjitlink() -> SharedLibrary:
-    """The linker of NVRTC's major release."""
-    major = nvrtc().major
+def nvjitlink(major: int) -> SharedLibrary:
+    """The linker for what a compiler of some major release has built."""
     if found := _find("nvJitLink", major):
         return found
-    raise TileError(f"linking needs nvJitLink {major}: {_install(major)}")
+    raise TileError(f"linking needs nvJitLink {major}" + (f": {_install(major)}" if major in _WHEELS else ""))
+
+
+def linker_builds() -> str:
+    return ", ".join(found.build() for major in _WHEELS if (found := _find("nvJitLink", major)))
 
 
 def headers() -> list[str]:
