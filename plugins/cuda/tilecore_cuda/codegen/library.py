@@ -37,6 +37,10 @@ DEVICE i64 wrap_mul(i64 a, i64 b) { return (u64)a * (u64)b; }
 DEVICE int negate(int x) { asm("not.b32 %0, %0; add.s32 %0, %0, 1;" : "+r"(x)); return x; }
 DEVICE i64 negate(i64 x) { asm("not.b64 %0, %0; add.s64 %0, %0, 1;" : "+l"(x)); return x; }
 
+DEVICE int at_least_zero(int x) {
+  asm("{ .reg .s32 sign; shr.s32 sign, %0, 31; not.b32 sign, sign; and.b32 %0, %0, sign; }" : "+r"(x)); return x;
+}
+
 template <class T> DEVICE T wrap_abs(T a) { return a < 0 ? wrap_sub(T(0), a) : a; }
 
 template <class T> DEVICE T or_one(T a) { return a ? a : T(1); }

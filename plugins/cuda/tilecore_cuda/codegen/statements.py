@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilecore import ir
+from tilecore.analysis import Footprint
 from tilecore.context import PassContext
 from tilecore.errors import InternalError
 from tilecore.ir import Body, Buffer, Expr, Kernel, Launch, Load, LoopKind, Scope, Stmt, build, static, visit
@@ -43,6 +44,23 @@ def _unscoped(body: Body, in_scope: frozenset[Buffer], found: dict[Buffer, None]
     return found
 
 
+def _updated_first(body: Body) -> set[Buffer]:
+    """The local buffers whose first use is like `total[i] += x`.
+
+    That reads an undefined value. Published kernels do it, and pass where the register happens to hold zero.
+    """
+    seen: set[Buffer | None] = set()
+    found = set()
+    for stmt in visit.walk(body):
+        if isinstance(stmt, ir.Alloc) and stmt.init is None:
+            continue
+        uses = Footprint.own(stmt)
+        if isinstance(stmt, ir.Store) and stmt.buffer.root not in seen and stmt.buffer.root in uses.read:
+            found.add(stmt.buffer.root)
+        seen |= uses.touched
+    return found
+
+
 def _certain_operands(stmt: Stmt) -> list[Expr]:
     """What a statement evaluates once, ahead of anything else, leaving out what a guard protects."""
     if isinstance(stmt, ir.While):
@@ -62,6 +80,7 @@ class Statements(Writer):
         #: Whether to load their vectors by an instruction that the toolchain does not analyse.
         self.has_many_loads = False
         self.has_spare_registers = not visit.find(launch.body, isa.SetMaxRegisters)
+        self._updated_first = _updated_first(launch.body)
         #: A bit for each thread that the chain of roles just printed has taken.
         self._taken = 0
 
@@ -140,7 +159,7 @@ class Statements(Writer):
         declaration = f"{stored_type(buffer.dtype)} {self.name(buffer)}"
         if not is_variable(buffer):
             declaration = f"alignas(16) {declaration}[{max(1, buffer.nbytes // buffer.dtype.bytes)}]"
-        self.line(f"{declaration};")
+        self.line(f"{declaration}{'{}' if buffer in self._updated_first else ''};")
 
     def _store(self, buffer: Buffer, indices: tuple[Expr, ...], value: Expr) -> None:
         if buffer.dtype.bits >= 8:

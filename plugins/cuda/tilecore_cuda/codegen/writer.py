@@ -106,6 +106,8 @@ class Writer(Printer):
                 return literal(expr)
             case Op() if (negated := self._negated(expr)) is not None:
                 return call("negate", self.expr(negated, wraps))
+            case Op("max", (Const(0), x) | (x, Const(0))) if x.dtype == INT32 and self._is_clamped(x):
+                return call("at_least_zero", self.expr(x, wraps))
             case Op(name, args, dtype):
                 wraps = wraps or self._may_overflow_midway(expr)
                 inner = wraps and name not in _FORGIVING
@@ -141,6 +143,15 @@ class Writer(Printer):
                 leaves = {part for part in visit.subexpressions([x]) if not isinstance(part, Op | Const)}
                 return None if leaves <= self._unrolled else x
         return None
+
+    def _is_clamped(self, expr: Expr) -> bool:
+        """Whether a value is a minimum or a maximum. ptxas can fuse one wrongly with a clamp at zero."""
+        value = self._definitions.get(expr, expr)
+        return isinstance(value, Op) and value.name in ("min", "max")
+
+    @functools.cached_property
+    def _definitions(self) -> dict[Expr, Expr]:
+        return {let.var: let.value for let in visit.find(self.launch.body, ir.Let)}
 
     def _may_overflow(self, op: Op) -> bool:
         if op.dtype not in (INT32, INT64) or op.name.removeprefix("ieee_") not in ("add", "sub", "mul", "neg"):

@@ -16,8 +16,12 @@ import attrs
 from tilecore.analysis import Liveness, Site
 from tilecore.context import PassContext, Phase
 from tilecore.ir import Async, Body, Copy, For, Kernel, Launch, Scope, Stmt, visit
+from tilecore_cuda.analysis.registers import registers_needed
 from tilecore_cuda.options import NO_BYPASS
 from tilecore_passes.analysis.dead_code import without_dead_code
+
+#: A thread that needs more than this has none left for the loads that shared memory would have held in flight.
+_MOST_REGISTERS = 192
 
 
 @attrs.frozen
@@ -50,7 +54,7 @@ def _bypassed(kernel: Kernel, launch: Launch) -> Body:
                 yield here.map_bodies(stmt, joined)
 
     body = tuple(joined(launch.body, Site.of(kernel, launch)))
-    return launch.body if body == launch.body else without_dead_code(body)
+    return launch.body if body == launch.body or registers_needed(launch) > _MOST_REGISTERS else without_dead_code(body)
 
 
 def _passes_through(first: Copy, second: Copy) -> bool:

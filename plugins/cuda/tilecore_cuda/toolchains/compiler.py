@@ -13,6 +13,7 @@ from tilecore.backend import Binary, Source
 from tilecore.errors import TileError
 from tilecore.ir import FrozenMap
 from tilecore_cuda.chip import Chip
+from tilecore_cuda.toolchains.miscompiles import refuse_miscompiled
 
 #: Line information holds a source's full path. A fixed one keeps the working folder out of the binary.
 VIRTUAL_FOLDER = "/tilecore"
@@ -70,6 +71,7 @@ _UNDEFINED = re.compile(r"(?:Unresolved extern \w+|Undefined reference to) '([^'
 
 def binary_of(output: Output, source: Source, arch: str) -> Binary:
     """A cubin with ptxas's figures. Of several functions, each figure is the worst."""
+    refuse_miscompiled(output.contents, arch)
     found = {name: re.findall(pattern, output.log) for name, pattern in _FIGURES.items()}
     resources = {name: max(map(int, numbers)) for name, numbers in found.items() if numbers}
     resources |= {name: count for name, warning in _SETBACKS.items() if (count := output.log.count(warning))}

@@ -3,7 +3,8 @@
     for s in range(S - 1): async load(s); commit
     for k in range(n):     wait(S - 2); async load(k + S - 1); commit; compute(k)
 
-A load past the last iteration is skipped, but its group is still closed, so the counts hold for any `n`.
+A load past the last iteration is skipped, but its group is still closed, so the counts hold for any `n`. A loop of
+just `S` iterations starts all of its loads ahead.
 """
 
 from __future__ import annotations
@@ -215,10 +216,12 @@ class _Pipeliner:
 
         compute = (in_slot(stmt, staged, slot) for stmt in rewrite_bodies(loop.body, use))
         early = Var("early", loop.var.dtype)
-        body = (Wait("load", stages - 2, written=roots), *start(build.add(loop.var, stages - 1)), *compute)
+        ahead = stages if static(extent) == stages else stages - 1  # no version is then used twice
+        refill = (Commit("load"),) if ahead == stages else start(build.add(loop.var, ahead))
+        body = (Wait("load", ahead - 1, written=roots), *refill, *compute)
         return (
             *([Let(iterations, loop.extent)] if extent is iterations else []),
-            For(early, build.const(stages - 1, early.dtype), start(early), LoopKind.UNROLLED),
+            For(early, build.const(ahead, early.dtype), start(early), LoopKind.UNROLLED),
             attrs.evolve(loop, extent=extent, body=body, stages=0),
             Wait("load", 0),
         )
