@@ -57,3 +57,14 @@ def test_marker_calls_can_be_seen_and_stripped(tir, marked):
 def test_any_other_rewriting_is_refused_with_the_alternative(tir, marked, misuse):
     with pytest.raises(UnsupportedError, match="write a tilecore pass"):
         misuse(tir, marked)
+
+
+def test_a_slice_lists_its_ranges(T):
+    seen = []
+
+    @T.prim_func
+    def main(X: T.Tensor((4, 8, 16), "int32")):
+        with T.Kernel(1):
+            seen.extend((axis.min, axis.extent) for axis in X[1, 2:7, :].region)
+
+    assert seen == [(1, 1), (2, 5), (0, 16)]

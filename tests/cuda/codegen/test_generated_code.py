@@ -137,3 +137,11 @@ def test_ptxas_may_spend_registers_where_the_grid_cannot_fill_a_multiprocessor(b
 def test_the_toolchain_is_told_the_range_of_a_threads_index_unless_there_is_wgmma(arch, is_told):
     source = tilecore.compile(matmul(), target=f"cuda:{arch}").get_kernel_source()
     assert ("__builtin_assume(threadIdx.x < " in source) == is_told
+
+
+def test_registers_whose_first_use_is_an_update_start_from_zero():
+    x, summed, stored = tensor("X", 32, "int32"), local("summed", 1, "int32"), local("stored", 1, "int32")
+    updates = [summed.set(0, summed[0] + x[thread]), stored.set(0, x[thread]), stored.set(0, stored[0] + summed[0])]
+    text = text_of([x], [*updates, x.set(thread, stored[0])])
+    assert "summed_[1]{};" in text
+    assert "stored_[1];" in text

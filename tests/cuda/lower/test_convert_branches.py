@@ -90,3 +90,7 @@ def test_guarded_loads_of_every_width_are_predicated(dtype):
 
     func = small(body, dtype=dtype)
     assert "@p ld.global.nc" in tilecore.compile(func, target="cuda:sm_80").get_kernel_source()
+
+
+def test_a_large_grid_keeps_its_branches():
+    assert not after("convert-branches", small(window, blocks=5000, length=256)).changed

@@ -202,3 +202,25 @@ def test_pages_that_are_no_tiles_of_their_tensor_are_gathered_by_threads(case):
 
     copies = specialized(AS_WRITTEN, load=load).simulated().find(ir.Copy)
     assert "A" not in [copy.src.buffer.name for copy in copies]
+
+
+@pytest.mark.parametrize(("blocks", "has_producer"), [(1000, False), (100, True)])
+def test_loops_whose_rings_would_crowd_out_blocks_get_no_producer(blocks, has_producer):
+    @T.prim_func
+    def main(A: T.Tensor((blocks, 64, 256), "float16"), C: T.Tensor((blocks, 64, 64), "float32")):
+        with T.Kernel(blocks, threads=128) as block:
+            c = T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for scale in (2, 3):
+                a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+                for k in T.Pipelined(4, num_stages=3):
+                    T.copy(A[block, 0, 64 * k], a)
+                    T.copy(A[0, 0, 64 * k], b)
+                    T.gemm(a, b, c)
+                    for i, j in T.Parallel(64, 64):
+                        c[i, j] *= scale
+            T.copy(c, C[block, :, :])
+
+    result = after("specialize-warps", main)
+    assert bool(rings(result)) == has_producer
+    assert result.declines("could not share their memory") != has_producer

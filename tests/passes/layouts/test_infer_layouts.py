@@ -260,3 +260,15 @@ def test_vectors_are_halved_where_that_keeps_many_threads_from_idling(length, wi
 
     (loop,) = inferred(body, length=length).find(ir.Parallel)
     assert loop.layout.registers[0] == (width, 1)
+
+
+def test_a_transposing_load_stores_vectors():
+    def body(X, Y, n, t):
+        tile = T.alloc_shared((32, 16), "int32")
+        for i, j in T.Parallel(16, 32):
+            tile[j, i] = X[32 * i + j] + 1
+        for i, j in T.Parallel(32, 16):
+            Y[16 * i + j] = tile[i, j]
+
+    load = inferred(body, length=512).find(ir.Parallel)[0]
+    assert load.layout.registers[0] == ir.Digit(4, 32)

@@ -199,7 +199,7 @@ def test_a_small_grid_with_no_gemm_loads_further_ahead_than_it_asks(blocks, coun
 
     configs = {"tilecore.cuda.disable_more_stages": switch}
     result = after("pipeline-loads", small(body, blocks=blocks, length=512), configs)
-    assert {wait.pending for wait in result.find(ir.Wait)} == {0, stages - 2}
+    assert {wait.pending for wait in result.find(ir.Wait)} == {0, stages - 1 if count == stages else stages - 2}
     if blocks == 1:
         result.simulated()
 
@@ -213,3 +213,26 @@ def test_blocks_that_wait_for_each_other_get_no_more_stages_than_they_ask():
         T.atomic_add(Y[99], 1, memory_order="release")
 
     assert {wait.pending for wait in after("pipeline-loads", small(body, length=512)).find(ir.Wait)} == {0}
+
+
+@pytest.mark.parametrize(
+    ("count", "stages", "early", "order"),
+    [
+        (2, 2, 2, ["Wait", "Commit"]),
+        (3, 3, 3, ["Wait", "Commit"]),
+        (4, 2, 1, ["If", "Commit", "Wait"]),
+        (4, 3, 2, ["Wait", "If", "Commit"]),
+        (5, 2, 1, ["Wait", "If", "Commit"]),
+    ],
+)
+def test_a_short_loop_keeps_more_loads_in_flight(count, stages, early, order):
+    def body(X, Y, n, t):
+        tile, total = T.alloc_shared((32,), "int32"), T.alloc_var("int32")
+        for k in T.Pipelined(count, num_stages=stages):
+            T.copy(X[32 * k], tile)
+            total = total * 3 + tile[31 - t]
+        Y[t] = total
+
+    result = after("pipeline-loads", small(body, length=512), {"tilecore.cuda.disable_more_stages": True}).simulated()
+    prologue, loop = result.find(ir.For)
+    assert (ir.static(prologue.extent), kinds(loop.body)[:-1]) == (early, order)

@@ -130,6 +130,12 @@ class Writer(Printer):
     def _unrolled(self) -> set[Var]:
         return {loop.var for loop in visit.find(self.launch.body, ir.For) if loop.kind is ir.LoopKind.UNROLLED}
 
+    @functools.cached_property
+    def _may_be_unrolled(self) -> set[Var]:
+        """The counters of the innermost serial loops of constant length."""
+        loops = (loop for loop in visit.find(self.launch.body, ir.For) if loop.kind is ir.LoopKind.SERIAL)
+        return {loop.var for loop in loops if static(loop.extent) and not visit.find(loop.body, ir.For)}
+
     def _negated(self, op: Op) -> Expr | None:
         """The `x` of a run-time `-x`, which is printed as `~x + 1` in PTX.
 
@@ -182,7 +188,13 @@ class Writer(Printer):
         """An element of a byte or more, to read or to assign."""
         if is_variable(buffer.root) and buffer.dtype == buffer.root.dtype:
             return Code(self.name(buffer.root))
-        return Code(f"{self.start(buffer).within(ATOM)}[{self.index(position(buffer, indices))}]")
+        start, index = self.start(buffer), position(buffer, indices)
+        if buffer.scope is Scope.SHARED and not index.free.isdisjoint(self._may_be_unrolled):
+            # Within one sum, the toolchain may miss that the unrolled copies differ by constant offsets.
+            steps, rest = Linear.of(index).split(lambda term, factor: term in self._may_be_unrolled and factor > 0)
+            if steps.terms and rest.terms and self._facts.range(rest.expr())[0] >= 0:
+                start, index = infix(start, "+", self.index(rest.expr())), steps.expr()
+        return Code(f"{start.within(ATOM)}[{self.index(index)}]")
 
     def pointer(self, address: Address, ctype: str | None = None) -> Code:
         buffer = address.buffer

@@ -44,8 +44,6 @@ from tilecore_passes.remarks import Declined
 
 #: A producer is worth its warps if TMA or `cp.async` can move this share of the bytes that are loaded in loops.
 _LEAST_FAST_SHARE = 0.75
-#: It is not worth them if so many times as many blocks could run without it.
-_CROWDING = 3
 
 
 @attrs.frozen(eq=False)
@@ -139,7 +137,7 @@ def plan_loads(kernel: Kernel, launch: Launch, ctx: PassContext) -> LoadPlan | D
 def why_too_few_blocks(plain: Launch, fed: Launch, loads: LoadPlan, ctx: PassContext) -> Declined | None:
     """A producer's rings are all in use at once, where the stages of loops that follow each other could share memory.
 
-    That loses if it leaves one warpgroup alone on a multiprocessor, with vector work, where many could have run.
+    That loses if it halves the blocks on a multiprocessor, whose vector work then has less to hide under.
     """
     loops = [loop for loop in visit.find(plain.body, For) if loop.stages]
     if len(loops) < 2 or all(map(only_multiplies, loops)):
@@ -150,7 +148,7 @@ def why_too_few_blocks(plain: Launch, fed: Launch, loads: LoadPlan, ctx: PassCon
     rest = bytes_needed(plain, ctx, 0, lambda root: root not in kept)
     room = chip(ctx).blocks_that_fit(plain.threads, stages + rest, registers_needed(plain))
     without = min(room, blocks_for_each_multiprocessor(plain, ctx))
-    if without < _CROWDING * blocks_at_once(fed, plain.threads, ctx):
+    if without < 2 * blocks_at_once(fed, plain.threads, ctx):
         return None
     reason = f"the stages of {len(loops)} loops could not share their memory, which lets {without} blocks run at once"
     return Declined(reason, "nothing is needed, since those hide each other's loads")

@@ -66,6 +66,8 @@ __all__ = ["PipelineLoads", "Prefetch", "plan_prefetches", "with_prefetches"]
 #: In a loop, loads that are awaited at once are quicker through registers, up to this many bytes a thread.
 _BYTES_IN_REGISTERS = 256
 _MOST_ADDED_STAGES = 8
+#: So short a loop of two stages starts each load before it waits for the last, though that takes a second barrier.
+_SHORT_LOOP = 4
 
 
 _NAME = "pipeline-loads"
@@ -218,7 +220,10 @@ class _Pipeliner:
         early = Var("early", loop.var.dtype)
         ahead = stages if static(extent) == stages else stages - 1  # no version is then used twice
         refill = (Commit("load"),) if ahead == stages else start(build.add(loop.var, ahead))
-        body = (Wait("load", ahead - 1, written=roots), *refill, *compute)
+        if ahead == 1 and 0 < (static(extent) or 0) <= _SHORT_LOOP:
+            body = (*refill, Wait("load", ahead, written=roots), *compute)
+        else:
+            body = (Wait("load", ahead - 1, written=roots), *refill, *compute)
         return (
             *([Let(iterations, loop.extent)] if extent is iterations else []),
             For(early, build.const(ahead, early.dtype), start(early), LoopKind.UNROLLED),
