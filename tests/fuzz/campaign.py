@@ -153,6 +153,8 @@ def main(argv=None):
         try:
             for future in [pool.submit(campaign.work) for _ in range(options.workers)]:
                 future.result()
+        except KeyboardInterrupt:
+            print("interrupted", flush=True)
         finally:
             campaign.deadline = 0
     if options.verbose:

@@ -132,7 +132,8 @@ def macro(program, site, chooser, name):
     counters = plain - names_bound(*assigned)
     elsewhere = [node for node in ast.walk(program.main) if isinstance(node, ast.Assign) and node not in assigned]
     declared = names_bound(*(node for node in assigned if callee(node.value) == "T.alloc_var"))
-    if plain & names_bound(*elsewhere) or counters & site.indices or declared & names_read(*later):
+    used_later = names_read(*later) | names_bound(*later)
+    if plain & names_bound(*elsewhere) or counters & site.indices or declared & used_later:
         return None
     if site.in_parallel and names_bound(*moved) & program.variables - declared:
         return None  # the oracle tells from a loop's own text that its threads keep running sums

@@ -6,7 +6,7 @@ import math
 from collections.abc import Set
 
 from tilecore.context import PassContext
-from tilecore.ir import Buffer, Gemm, Launch, Produce, Scope, static, visit
+from tilecore.ir import Buffer, Gemm, Launch, Produce, Scope, build, static, visit
 from tilecore_cuda.analysis.partitions import Partition
 from tilecore_cuda.chip import REGISTERS, SLOT_BYTES, WARPGROUP, chip
 from tilecore_cuda.options import MULTIPROCESSORS
@@ -82,9 +82,10 @@ def is_small_grid(launch: Launch, ctx: PassContext) -> bool:
     Only a thread's own loads can then hide each other's latency, and each takes registers while it is in flight.
     """
     blocks = blocks_for_each_multiprocessor(launch, ctx)
-    return blocks == 1 or blocks * launch.threads <= _FEW_THREADS
+    return launch.resident is None and (blocks == 1 or blocks * launch.threads <= _FEW_THREADS)
 
 
 def blocks_for_each_multiprocessor(launch: Launch, ctx: PassContext) -> int:
-    """How many blocks the busiest multiprocessor runs. An extent that is not a constant is taken to be large."""
-    return -(-math.prod(static(extent) or 1 << 30 for extent in launch.grid) // max(ctx[MULTIPROCESSORS], 1))
+    """How many blocks of the program fall to the busiest multiprocessor. An unknown extent is taken to be large."""
+    grid = visit.substitute(launch.grid, {launch.resident: build.const(1 << 30)})
+    return -(-math.prod(static(extent) or 1 << 30 for extent in grid) // max(ctx[MULTIPROCESSORS], 1))

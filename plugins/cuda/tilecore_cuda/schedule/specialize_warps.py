@@ -50,10 +50,10 @@ from tilecore.ir import (
 from tilecore.ir.dtypes import INT32, UINT32
 from tilecore.ir.simplify import Facts
 from tilecore_cuda.analysis.costs import only_multiplies
-from tilecore_cuda.analysis.registers import blocks_by_registers
+from tilecore_cuda.analysis.registers import blocks_by_registers, blocks_for_each_multiprocessor
 from tilecore_cuda.chip import SLOT_BYTES, WARPGROUP, chip
 from tilecore_cuda.nodes import with_parts_combined
-from tilecore_cuda.options import MULTIPROCESSORS, NO_MORE_STAGES
+from tilecore_cuda.options import NO_MORE_STAGES
 from tilecore_cuda.schedule.producer import Feed, LoadPlan, plan_loads
 from tilecore_passes.analysis.addresses import VECTOR_BITS
 from tilecore_passes.analysis.dead_code import without_dead_code
@@ -145,7 +145,7 @@ def _choices(plan: LoadPlan, launch: Launch, ctx: PassContext) -> Iterator[dict[
     asked = {feed: max(feed.stages, 1) for feed in plan.feeds}
     fed, grows = {span.root for span in plan.spans}, not ctx[NO_MORE_STAGES]
     rest = bytes_needed(launch, ctx, 0, lambda root: root not in fed)
-    most = min(blocks_by_registers(launch, launch.threads), _blocks_for_each_multiprocessor(launch, ctx))
+    most = min(blocks_by_registers(launch, launch.threads), blocks_for_each_multiprocessor(launch, ctx))
 
     def blocks(stages: dict[Feed, int]) -> int:
         rings = sum(feed.slot_bytes * count for feed, count in stages.items()) + SLOT_BYTES
@@ -163,11 +163,6 @@ def _choices(plan: LoadPlan, launch: Launch, ctx: PassContext) -> Iterator[dict[
             better.append(deeper)
     yield from reversed(better)
     yield from (stages for stages in _or_fewer(least) if stages != least)
-
-
-def _blocks_for_each_multiprocessor(launch: Launch, ctx: PassContext) -> int:
-    count = static(visit.substitute(build.product(launch.grid), {launch.resident: build.const(1 << 30)}))
-    return -(-(count or 1 << 30) // max(ctx[MULTIPROCESSORS], 1))
 
 
 def _useful_depth(launch: Launch) -> int:
