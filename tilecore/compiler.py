@@ -48,6 +48,8 @@ def _with_outputs(kernel: Kernel, indices: tuple[int, ...]) -> Kernel:
 
 def recipe_of(func: Any, options: CompileOptions) -> Recipe:
     kernel = with_sums_cleared(_with_outputs(_traced(func), options.out_idx))
+    if kernel.configs:
+        options = attrs.evolve(options, pass_configs=kernel.configs | options.pass_configs)
     ctx, pipeline = options.context(), options.pipeline
     is_default = pipeline is None or pipeline.passes == Pipeline.default(ctx.target).passes
     return Recipe(kernel, ctx, None if is_default else pipeline)

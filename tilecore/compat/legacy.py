@@ -14,6 +14,7 @@ from tilecore.errors import TileError, UnsupportedError
 from tilecore.ir import WARP, build
 from tilecore.language import intrinsic, loops
 from tilecore.language.builder import current
+from tilecore.options import CompileOptions, PassConfigKey
 
 
 def const(value: Any, dtype: Any = None) -> intrinsic.Value:
@@ -188,7 +189,18 @@ def call_extern(*args: Any, **named: Any) -> Any:
     return T.call_extern(*map(_as_in_cuda, args), **named)
 
 
+def annotate_pass_configs(configs: Any) -> None:
+    """Set options from within a program. Those that `jit` or `compile` is given come first."""
+    current().configs |= CompileOptions(pass_configs=configs).pass_configs
+
+
+def annotate_compile_flags(flags: Any) -> None:
+    given = CompileOptions(compile_flags=flags).compile_flags
+    annotate_pass_configs({PassConfigKey.TL_DEVICE_COMPILE_FLAGS: given})
+
+
 LANGUAGE: dict[str, Any] = {
+    **{f.__name__: f for f in (annotate_compile_flags, annotate_pass_configs)},
     **{f.__name__: f for f in (alloc_buffer, attr, comm_reducer, parallel, thread_binding, tvm_access_ptr)},
     **{f.__name__: f for f in (tvm_storage_sync, tvm_thread_allreduce)},
     **{f.__name__: f for f in (tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up)},

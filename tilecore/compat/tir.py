@@ -17,6 +17,7 @@ from tilecore.errors import UnsupportedError
 from tilecore.ir.printer import show
 from tilecore.language.intrinsic import Value
 from tilecore.language.values import plain
+from tilecore.options import PassConfigKey
 
 ALTERNATIVE = "write a tilecore pass instead (docs/writing-a-pass.md)"
 
@@ -68,9 +69,16 @@ def ranges(tile: ir.Region) -> Iterator[Range]:
     return (Range(plain(start), plain(lengths.get(axis, ir.build.ONE))) for axis, start in enumerate(tile.starts))
 
 
+def _attributes(program: ir.Kernel) -> Mapping[str, Any]:
+    configs = dict(program.configs)
+    flags = configs.pop(PassConfigKey.TL_DEVICE_COMPILE_FLAGS, None)
+    found = {"tilelang_out_idx": program.outputs, "tilelang_pass_configs": configs, "tilelang_compile_flags": flags}
+    return types.MappingProxyType({"global_symbol": program.name} | {key: x for key, x in found.items() if x})
+
+
 #: What a `PrimFunc` has beyond an `ir.Kernel`.
 PROGRAM_ATTRIBUTES = {
-    "attrs": property(lambda program: types.MappingProxyType({"global_symbol": program.name})),
+    "attrs": property(_attributes),
     "body": property(Body),
     "buffer_map": property(buffer_map),
     "ret_type": None,

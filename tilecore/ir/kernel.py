@@ -149,6 +149,8 @@ class Kernel(Node):
     notes: tuple[Note, ...] = ()
     #: (written, read) parameters that a call may pass one array for. Each element is read before it is written.
     in_place: tuple[tuple[Buffer, Buffer], ...] = ()
+    #: The `pass_configs` that the program sets for itself. The driver reads them; passes read their context.
+    configs: FrozenMap[str, object] = FrozenMap()
     #: The parameters that passes should add no `alignments` for. One that does so anyway only has more calls refused.
     unaligned: tuple[Buffer, ...] = attrs.field(default=(), kw_only=True)
     loc: Loc | None = attrs.field(default=None, eq=False, kw_only=True, repr=False)

@@ -118,6 +118,7 @@ class Builder:
         self.outputs: list[ir.Buffer] = []
         self.scratch: list[ir.Buffer] = []
         self.sources: list[str] = []
+        self.configs: dict[str, object] = {}
         #: The values of `T.const` sizes; None in the first run of an eager function, which gathers them in `sought`.
         self.constants: dict[str, int] | None = {}
         self.sought: dict[str, ir.Var] = {}

@@ -128,7 +128,8 @@ def finish(builder: Builder, order: list[str], returned: Any) -> ir.Kernel:
         raise TileError(f"`{missing[0].name}` is made by T.empty, so it must be returned", missing[0].loc)
     params = (*(builder.params[name] for name in order if name in builder.params), *builder.outputs)
     indices = tuple(params.index(output) for output in outputs)
-    return ir.Kernel(builder.name, params, tuple(builder.launches), indices, tuple(builder.scratch), loc=builder.origin)
+    launches, scratch, configs = tuple(builder.launches), tuple(builder.scratch), ir.FrozenMap(builder.configs)
+    return ir.Kernel(builder.name, params, launches, indices, scratch, configs=configs, loc=builder.origin)
 
 
 def prim_func(function: Callable[..., Any]) -> ir.Kernel:

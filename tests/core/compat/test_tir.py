@@ -68,3 +68,19 @@ def test_a_slice_lists_its_ranges(T):
             seen.extend((axis.min, axis.extent) for axis in X[1, 2:7, :].region)
 
     assert seen == [(1, 1), (2, 5), (0, 16)]
+
+
+def test_a_program_sets_its_own_options(tilelang, T):
+    fast = tilelang.PassConfigKey.TL_ENABLE_FAST_MATH
+
+    @T.prim_func
+    def main(Y: T.Tensor((4,), "int32")):
+        T.annotate_pass_configs({fast: True})
+        T.annotate_compile_flags("-DA=1 -DB")
+        with T.Kernel(1):
+            T.fill(Y, 1)
+
+    assert main.attrs["tilelang_pass_configs"] == {fast: True}
+    own = tilelang.compile(main, compile_flags=["-DC"]).recipe.ctx
+    assert (own.options[fast], own.flags) == (True, ("-DA=1", "-DB", "-DC"))
+    assert fast not in tilelang.compile(main, pass_configs={fast: False}).recipe.ctx.options
