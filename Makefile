@@ -8,7 +8,7 @@ HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 # Tests start many interpreters, each of which would otherwise compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test test-oldest lint format
+.PHONY: quickstart test oldest lint format
 
 quickstart: $(VENV)/.bare $(if $(HAS_GPU),$(VENV)/.gpu)
 	$(BIN)/python examples/quickstart.py
@@ -19,7 +19,7 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 # The oldest release of each dependency that the project declares. It downloads about 4 GB, most of it torch's.
-test-oldest:
+oldest:
 	$(PYTHON) tests/install/oldest.py $(VENV)-oldest
 
 lint: $(VENV)/.dev

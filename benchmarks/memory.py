@@ -21,8 +21,6 @@ import tilecore
 import tilecore.language as T
 from tilecore.plugins import registry
 
-WARM_UP = 0.5  # of the count
-
 
 def program(constant):
     @T.prim_func
@@ -61,10 +59,9 @@ def array_for(target, folder):
 
 
 def slope(make, array, count):
-    """The bytes that each kernel leaves behind, over the last `count`."""
-    skipped = int(count * WARM_UP)
-    for number in range(skipped + count):
-        if number == skipped:
+    """The bytes that each kernel leaves behind, over `count` of them, after as many have warmed the heap."""
+    for number in range(2 * count):
+        if number == count:
             before = resident_bytes()
         kernel = make(number)
         for _ in range(4):
@@ -81,7 +78,7 @@ def measure(target, count, folder):
         return kernel
 
     compiles = slope(compiled, array, count)
-    loads = slope(lambda number: tilecore.load(folder / f"{number % count}.tile"), array, 4 * count)
+    loads = slope(lambda number: tilecore.load(folder / f"{number % count}.tile"), array, 2 * count)
     print(f"{target}: {compiles / 1e3:.2f} kB a compile, {loads / 1e3:.2f} kB a load", flush=True)
 
 

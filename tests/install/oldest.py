@@ -19,7 +19,6 @@ ONCE = [
     "tests/core/driver/test_plugins.py",
     "tests/core/driver/test_shipping.py",
     "tests/core/tools/test_explain.py",
-    "tests/core/tools/test_torch_compile.py",
     "tests/core/torch_ops",
     "tests/cuda/runtime",
     "tests/native",
