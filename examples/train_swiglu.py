@@ -33,24 +33,12 @@ def backward(Gate: Flat, Up: Flat, DOut: Flat, DGate: Flat, DUp: Flat):
 
 forward_kernel = tilecore.compile(forward, out_idx=2)
 backward_kernel = tilecore.compile(backward, out_idx=[3, 4])
+forward_kernel.register_backward(backward_kernel)
 DEVICE = "cuda" if forward_kernel.target.kind == "cuda" else "cpu"
 
 
-def flat(tensor):
-    return tensor.contiguous().view(-1)
-
-
-class SwiGLU(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, gate, up):
-        ctx.save_for_backward(gate, up)
-        return forward_kernel(flat(gate), flat(up)).view(gate.shape)
-
-    @staticmethod
-    def backward(ctx, d_out):
-        gate, up = ctx.saved_tensors
-        d_gate, d_up = backward_kernel(flat(gate), flat(up), flat(d_out))
-        return d_gate.view(gate.shape), d_up.view(up.shape)
+def swiglu(gate, up):
+    return forward_kernel(gate.contiguous().view(-1), up.contiguous().view(-1)).view(gate.shape)
 
 
 class Model(torch.nn.Module):
@@ -60,12 +48,12 @@ class Model(torch.nn.Module):
         self.down = torch.nn.Linear(hidden, 1)
 
     def forward(self, x):
-        return self.down(SwiGLU.apply(self.gate(x), self.up(x)))
+        return self.down(swiglu(self.gate(x), self.up(x)))
 
 
 def check_gradients():
     gate, up, d_out = (torch.randn(33, 47, device=DEVICE, requires_grad=True) for _ in range(3))
-    fused, plain = SwiGLU.apply(gate, up), torch.nn.functional.silu(gate) * up
+    fused, plain = swiglu(gate, up), torch.nn.functional.silu(gate) * up
     torch.testing.assert_close(fused, plain)
     torch.testing.assert_close(*(torch.autograd.grad(out, (gate, up), d_out) for out in (fused, plain)))
 

@@ -53,19 +53,7 @@ _HOMES = {
     "pipeline": ("Pipeline",),
     "tuning": ("autotune",),
 }
-_MODULES = (
-    "cache",
-    "compat",
-    "errors",
-    "ir",
-    "language",
-    "layout",
-    "profiler",
-    "testing",
-    "tools",
-    "torch_ops",
-    "tuning",
-)
+_MODULES = ("cache", "compat", "errors", "ir", "language", "layout", "profiler", "testing", "tools", "tuning")
 
 
 def cdiv(a: int, b: int) -> int:
@@ -80,7 +68,7 @@ def next_power_of_2(n: int) -> int:
 
 class _Package(types.ModuleType):
     def __getattr__(self, name: str) -> Any:
-        if name in _MODULES:
+        if name in _MODULES or name == "torch_ops":  # `dir` leaves that one out, since it needs torch
             return importlib.import_module(f"tilecore.{name}")
         for home, names in _HOMES.items():
             if name in names:

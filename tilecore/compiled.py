@@ -15,7 +15,7 @@ from tilecore.backend import Artifact, Signature
 from tilecore.bundle import Report
 from tilecore.context import PassContext, Target
 from tilecore.errors import TileError
-from tilecore.gate import Gate
+from tilecore.gate import Gate, is_dynamo_tracing
 from tilecore.gradients import Gradient, Names, Request
 from tilecore.ir import Buffer, DType, Expr, Kernel, Var, static
 from tilecore.pipeline import Pipeline, Step, without_composites
@@ -94,9 +94,13 @@ class CompiledKernel(functools.partial[Any]):
 
     def _first_call(self, /, *args: Any, **keywords: Any) -> Any:
         """Load the kernel, and put it behind its gate. A call that torch only records needs no device."""
-        with forking.postponed(), self._lock.held():
-            on_host = is_on_host(Backend(self.target).kind)
-            gate = self._gate = self._gate or Gate(self.signature, on_host, self.gradient, self._through_torch)
+        if is_dynamo_tracing():
+            return loading.torch_ops.untraced(CompiledKernel._first_call, self, *args, **keywords)
+        if self._gate is None:
+            with forking.postponed(), self._lock.held():
+                on_host = is_on_host(Backend(self.target).kind)
+                self._gate = self._gate or Gate(self.signature, on_host, self.gradient, self._through_torch)
+        gate = self._gate
         if not keywords and not gate.admits(*args):
             return self._through_torch(*args)
         entry = self.entry()

@@ -62,6 +62,10 @@ class Device:
         """Whether this process may have given it work. `do_bench` then times on it. Asking must not start it."""
         return False
 
+    def is_capturing(self) -> bool:
+        """Whether the current stream is being recorded as a graph. The tuner then runs nothing of its own."""
+        return False
+
     def synchronize(self) -> None:
         """Wait until the current device has finished the work in all its streams."""
 

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from tilecore import loading
 from tilecore.backend import Signature
 from tilecore.gradients import Gradient, differentiable_inputs
 
@@ -53,9 +54,13 @@ def has_stand_ins(values: Iterable[Any]) -> bool:
     )
 
 
+def is_dynamo_tracing() -> bool:
+    return "torch._dynamo" in sys.modules and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+
+
 def is_traced(args: tuple[Any, ...], named: dict[str, Any]) -> bool:
     """Whether dynamo is tracing a call of a `jit` function, or another tracer is making it with stand-ins."""
-    if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+    if is_dynamo_tracing():
         return True
     torch = sys.modules.get("torch")
     return torch is not None and torch._C._len_torch_dispatch_stack() > 0 and has_stand_ins((args, named))
@@ -112,12 +117,13 @@ class Gate:
     def settles_gradients(self, *args: Any) -> bool:
         """False if autograd must record the call. Where it would, but there is no backward kernel, this warns."""
         torch, inputs = sys.modules["torch"], [args[k] for k in self.differentiable]
-        is_needed, has_backward = needs_gradient(inputs, torch), self._gradient.backward is not None
-        if is_needed and has_backward:
+        is_needed = needs_gradient(inputs, torch)
+        if is_needed and self._gradient.to_record(self._signature):
             return False
         if is_needed or has_tangent(inputs, torch):
             self._gradient.warn(self._signature, forward_mode=not is_needed)
-            self.minds_gradients[0] = has_backward
+            if is_needed:
+                self.minds_gradients[0] = False
         return True
 
     def launched(self, *args: Any) -> None:
@@ -130,6 +136,8 @@ class Gate:
         """A function that calls `launch` or the operator, whichever its arguments need."""
 
         def call(*args: Any, **keywords: Any) -> Any:
+            if is_dynamo_tracing():
+                return loading.torch_ops.untraced(call, *args, **keywords)
             if not keywords and not self.admits(*args):
                 return self._operator(*args)
             result = launch(*args, **keywords)

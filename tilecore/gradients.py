@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,9 @@ from tilecore.errors import GradientWarning, TileError
 from tilecore.ir import Buffer, Var
 
 Names = str | Sequence[str] | None
+
+#: Whether a backward function is running.
+IN_BACKWARD = contextvars.ContextVar("in_backward", default=False)
 
 
 def _is_float_tensor(param: Buffer | Var) -> bool:
@@ -103,6 +107,16 @@ class Gradient:
 
     backward: Backward | None = None
     warned: set[bool] = attrs.Factory(set)
+
+    def to_record(self, signature: Signature) -> Backward | None:
+        """The backward for a call that needs a gradient, or None if its results are to be constants.
+
+        Within a backward function the need may be idle, as it is under `torch.func.grad`. So there a kernel that has no
+        backward gets one that only warns, which runs if a second derivative is taken.
+        """
+        if self.backward is None and IN_BACKWARD.get():
+            return Backward(lambda *_: self.warn(signature), (), ())
+        return self.backward
 
     def warn(self, signature: Signature, forward_mode: bool = False) -> None:
         """Say that a derivative is being lost, at the innermost line of the program that called the kernel."""

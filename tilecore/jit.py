@@ -47,6 +47,13 @@ def _picker(positions: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, 
     return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
+def bound(function: Callable[..., Any], instance: Any) -> Any:
+    """What `__get__` returns for a function in a class's body. Dynamo can trace a partial, but not a new method."""
+    if instance is None:
+        return function
+    return functools.partial(function, instance) if gate.is_dynamo_tracing() else types.MethodType(function, instance)
+
+
 class JitFunction:
     """A lazy function: calling it returns the compiled kernel for its arguments.
 
@@ -78,7 +85,7 @@ class JitFunction:
         self.watched = types.SimpleNamespace()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        return bound(self, instance)
 
     def __reduce__(self) -> str:
         return self.__qualname__  # type: ignore[attr-defined, no-any-return]
@@ -179,11 +186,11 @@ class EagerJitFunction(JitFunction):
     def _forms(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """What a trace reads of run-time arguments: which are None, some types, and a bare `T.Tensor`'s shape."""
         arrays = {name: arguments[name] for name in self.run_time if hasattr(arguments.get(name), "shape")}
-        forms: dict[str, Any] = {name: None for name in self._eager.optional if arguments.get(name, True) is None}
-        forms |= {name: array.dtype for name, array in arrays.items() if name in self._eager.typed}
-        return forms | {
-            name: (tuple(arrays[name].shape), arrays[name].dtype) for name in self.unshaped if name in arrays
-        }
+        forms: dict[str, Any] = dict.fromkeys(self._eager.absent(arguments))
+        for name, array in arrays.items():
+            if name in self.unshaped or name in self._eager.typed:
+                forms[name] = str(array.dtype), tuple(array.shape) if name in self.unshaped else None
+        return forms
 
     def places(self, arguments: Mapping[str, Any]) -> dict[str, list[Place]]:
         values = self._values(arguments)
@@ -200,7 +207,7 @@ class EagerJitFunction(JitFunction):
         places, found = self.places(arguments), {}
         if unknown := sorted(named.keys() - places.keys()):
             raise TileError(f"`{self._bind.__qualname__}` has no parameter or T.const size called `{unknown[0]}`")
-        absent = {name for name in self._eager.optional if arguments.get(name, True) is None}
+        absent = self._eager.absent(arguments)
         for name in (name for name in places if name not in named):
             found[name] = next((place for place in places[name] if arguments.get(place.param) is not None), None)
             if found[name] is None and not (places[name] and all(place.param in absent for place in places[name])):
@@ -222,6 +229,10 @@ class EagerJitFunction(JitFunction):
     def state(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> Callable[[], int]:
         values = self._values(self.split(args, named)[0])
         return lambda: self._known.find(values).serial
+
+    def passed(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+        """The parameters that the kernel for these arguments takes."""
+        return tuple(name for name in self.run_time if name not in self._eager.absent(arguments))
 
     def gradient(self, signature: Signature, passed: Sequence[str], arguments: Mapping[str, Any]) -> Gradient:
         """The gradient of the kernel for these arguments, of which it takes those named in `passed`."""

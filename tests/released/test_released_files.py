@@ -93,6 +93,13 @@ def test_a_tuning_record_opens(name, best, skipped, reason):
     assert record.best == best and record.trials[skipped].skipped.startswith(reason)
 
 
+def test_the_operators_of_a_saved_program_are_defined():
+    """One, for the interpreter, which multiplies a vector by a scalar that it takes as a tensor."""
+    torch = pytest.importorskip("torch")
+    tilecore.torch_ops.saving.define_operators((STORED.parents[1] / "operators-v1.json").read_bytes())
+    assert torch.ops.tilecore.stored_scale_t1(torch.ones(3), torch.tensor(2.0)).tolist() == [2] * 3
+
+
 def test_an_export_of_format_2_keeps_its_checks():
     """It adds one to each element of a strided `X`, and promises that their number is even."""
     kernel, x = tilecore.load(STORED.parents[1] / "increment-cpu-v2.tile"), np.zeros(8, "int32")

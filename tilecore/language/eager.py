@@ -105,7 +105,7 @@ class _Undeclared:
 
 class _EagerFrame(Frame):
     awaited: set[str]
-    absent: set[str]
+    absent: list[str]
 
     def declare(self, name: str, annotation: control.Thunk) -> None:
         if name not in self.awaited:
@@ -149,10 +149,13 @@ class EagerFunction:
         #: The parameters whose arguments' `dtype` a trace has read. Tracing adds to it.
         self.typed: set[str] = set()
 
+    def absent(self, arguments: Mapping[str, Any]) -> list[str]:
+        return [name for name in self.optional if arguments.get(name, True) is None]
+
     def _run(self, builder: Builder, arguments: Mapping[str, Any]) -> Any:
         frame = _EagerFrame(self.rewritten, builder)
         frame.awaited = set(self._in_body)
-        frame.absent = {name for name in self.optional if arguments.get(name, True) is None}
+        frame.absent = self.absent(arguments)
         for name in self.rewritten.signature.parameters:
             builder.loc = self.rewritten.source.parameters.get(name, builder.origin)
             if name in frame.absent:

@@ -7,6 +7,7 @@ import functools
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -45,7 +46,16 @@ def _are_python_integers(*args: Any) -> bool:
     return all(isinstance(arg, numbers.Integral) and not isinstance(arg, bool) for arg in args)
 
 
+def _are_torch_sizes(*args: Any) -> bool:
+    """Whether these are integers of which some may be symbolic, as in host code that torch is tracing."""
+    if (torch := sys.modules.get("torch")) is None or not all(type(arg) in (int, torch.SymInt) for arg in args):
+        return False
+    return bool(torch.compiler.is_dynamo_compiling()) or any(type(arg) is not int for arg in args)
+
+
 def _applied(op: str, *args: Any) -> Any:
+    if op in ("floordiv", "floormod", "max", "min") and _are_torch_sizes(*args):
+        return (getattr(sys.modules["torch"], f"sym_{op}") if op in ("max", "min") else _ON_PYTHON_INTEGERS[op])(*args)
     if not _are_python_integers(*args):
         return apply(op, *args)
     if op in _ON_PYTHON_INTEGERS and not (op.endswith(("div", "mod")) and args[1] == 0):
@@ -133,6 +143,8 @@ def clamp(dst: Any, min_val: Any, max_val: Any) -> Any:
 
 def ceildiv(a: Any, b: Any) -> Any:
     """The quotient rounded up, for a positive `b`."""
+    if _are_torch_sizes(a, b):
+        return (a + b - 1) // b
     if _are_python_integers(a, b):
         return -floordiv(-int(a), b)
     dtype = floordiv(a, b).dtype

@@ -32,12 +32,17 @@ _ALIASES = {
 _JOINS = ("bit_and", "bit_or", "bit_xor", "add", "sub")
 
 
+def type_name(given: Any) -> str:
+    """The name that an element type would have, given any of its spellings."""
+    name = given.__name__ if isinstance(given, type) else str(given).removeprefix("torch.")
+    return _ALIASES.get(name, name)
+
+
 def element_type(given: Any) -> DType:
     """The IR's type for a name, a Python type, or a NumPy or torch dtype."""
     if isinstance(given, str) and given in DTYPES:
         return DTYPES[given]
-    name = given.__name__ if isinstance(given, type) else str(given).removeprefix("torch.")
-    name = _ALIASES.get(name, name)
+    name = type_name(given)
     if name not in DTYPES:
         nearest = "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(name, DTYPES, 1))
         raise TileError(f"{given!r} is not an element type{nearest}")

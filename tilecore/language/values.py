@@ -12,7 +12,6 @@ an int32, but does not wrap if it indexes a tensor of over 2**31 elements, just 
 from __future__ import annotations
 
 import functools
-import importlib
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -38,7 +37,13 @@ class dtype(ir.DType):
     __slots__ = ()
 
     def __new__(cls, given: Any) -> dtype:
-        return super().__new__(cls, element_type(given))
+        if isinstance(given, dtype):
+            return given
+        name = promotion.type_name(given)  # `torch.compile` can look one up by a plain string, but not make one
+        return _DTYPES[name if name in _DTYPES else element_type(given)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dtype, (str(self),)
 
     def __call__(self, value: Any = None) -> Any:
         """With no value, it is a placeholder for one, as in the annotation `n: T.int32()`."""
@@ -50,7 +55,14 @@ class dtype(ir.DType):
 
     def as_torch(self) -> Any:
         """The torch dtype of a tensor that holds such elements."""
-        return getattr(importlib.import_module("torch"), _TORCH_NAMES.get(self, self))
+        import torch
+
+        name = _NAMES[id(self)]  # `torch.compile` guards on an identity, but not on the text of a subclass of `str`
+        return getattr(torch, _TORCH_NAMES.get(name, name))
+
+
+_DTYPES = {name: str.__new__(dtype, name) for name in ir.dtypes.DTYPES}
+_NAMES = {id(each): name for name, each in _DTYPES.items()}
 
 
 class Several:

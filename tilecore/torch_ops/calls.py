@@ -28,6 +28,12 @@ def while_tracing(function: F) -> F:
     return marked
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def untraced(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    """Call a function that dynamo must not enter. It does try, where it has given up on the caller's own frame."""
+    return function(*args, **keywords)
+
+
 def operator_of(kernel: CompiledKernel) -> Any:
     """The kernel's `torch.ops` overload, as for `torch.library.opcheck`. It takes the kernel's inputs."""
     if not isinstance(kernel, CompiledKernel):
@@ -37,14 +43,14 @@ def operator_of(kernel: CompiledKernel) -> Any:
 
 @while_tracing
 def _kinds(name: str) -> tuple[str, ...]:
-    return tuple(map(operators.kind_of, OPERATORS[name].signature.inputs))
+    return OPERATORS[name].kinds
 
 
 @while_tracing
 def _holding(name: str, held: tuple[int, ...]) -> tuple[str, bool]:
     """The name of the operator that takes these scalars as tensors, and whether it has a backward."""
-    operator = OPERATORS[name].holding(held)
-    return operator.name, operator.gradient.backward is not None
+    operator = OPERATORS[name].variant(held) if held else OPERATORS[name]
+    return operator.name, operator.gradient.to_record(operator.signature) is not None
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -55,8 +61,9 @@ def _call_with_backward(name: str, *operands: Any) -> Any:
     which has yet to define the operators of the kernels that it calls.
     """
     operator = OPERATORS[name]
-    if torch._C._are_functorch_transforms_active():  # they take a node of autograd only from outside an operator
-        return operator.record(operator.overload, operands)
+    # Function transforms take a node of autograd only from outside an operator.
+    if torch._C._are_functorch_transforms_active() and (backward := operator.gradient.to_record(operator.signature)):
+        return operator.record(backward, operator.overload, operands)
     return operator.overload(*operands)
 
 
@@ -104,9 +111,10 @@ def _caller(name: str) -> Callable[..., Any]:
 
 def operands(name: str, args: Sequence[Any]) -> list[Any]:
     """A call's arguments, with NumPy's numbers as Python's. Raises `ArgumentError` if the operator cannot take one."""
-    signature, found = OPERATORS[name].signature, []
-    for param, arg in zip(signature.inputs, args, strict=True):
-        kind, value = operators.kind_of(param), arg
+    operator, found = OPERATORS[name], []
+    signature = operator.signature
+    for param, kind, arg in zip(operator.inputs, operator.kinds, args, strict=True):
+        value = arg
         if kind == "Tensor":
             is_optional = not isinstance(param, Buffer) or param not in signature.used
             expected, fits = "a torch tensor", isinstance(arg, torch.Tensor) or (arg is None and is_optional)

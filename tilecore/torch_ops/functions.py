@@ -11,18 +11,21 @@ import ctypes
 import dataclasses
 import enum
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tilecore.errors import TileError
 from tilecore.torch_ops import calls, operators
 from tilecore.torch_ops.calls import while_tracing
 
+_ANY_SIZE = 1024  # stands for a symbolic extent, which only a tuned function's `configs` may look at
 Packed = tuple[Any, ...]  # a tag, and what it takes to make a value again
 
 
@@ -33,7 +36,7 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def _pack(value: Any) -> Packed:
+def _pack(value: Any, function: Any) -> Packed:
     """A compile-time value as constants. Dynamo guards on each, and traces again if one changes."""
     kind = type(value)
     if kind in (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat):
@@ -41,15 +44,47 @@ def _pack(value: Any) -> Packed:
     if value is None or kind is str or isinstance(value, (torch.dtype, torch.device, torch.Tensor, enum.Enum, type)):
         return "value", value
     if kind in (tuple, list, torch.Size):
-        return "sequence", kind, [_pack(item) for item in value]
+        return "sequence", kind, [_pack(item, function) for item in value]
     if kind is dict:
-        return "dict", [(_pack(key), _pack(item)) for key, item in value.items()]
+        return "dict", [(_pack(key, function), _pack(item, function)) for key, item in value.items()]
     # An object that the traced code makes has no address, so the two kinds that are plain data go by their fields.
-    if isinstance(value, tuple) and hasattr(kind, "_fields"):
-        return "record", kind, [_pack(item) for item in value]
+    if isinstance(value, tuple) and _is_named_tuple(kind):
+        return "record", kind, [_pack(item, function) for item in value]
     if _is_frozen_dataclass(kind):
-        return "dataclass", kind, [(name, _pack(getattr(value, name))) for name in _field_names(kind)]
+        return "dataclass", kind, [(name, _pack(getattr(value, name), function)) for name in _field_names(kind)]
+    # Dynamo makes objects and assigns attributes only after the graph has run, so a kernel would read stale ones.
+    is_blank, plain = _inspect(id(value), id(function))
+    if plain is None or (is_blank and len(value.__dict__) > 0):
+        torch._dynamo.graph_break(msg="a kernel's compile-time argument must be made outside the compiled function")
+    for name, real in plain or ():
+        if getattr(value, name) != real:
+            torch._dynamo.graph_break(msg=f"a kernel reads `{name}`, which the compiled function assigns")
     return "object", id(value)
+
+
+def _object_at(address: int) -> Any:
+    """Before torch 2.13, only an object's `id` passes as a constant."""
+    return ctypes.cast(address, ctypes.py_object).value
+
+
+@while_tracing
+def _inspect(address: int, function: int) -> tuple[bool, tuple[tuple[str, Any], ...] | None]:
+    """Whether the real object's `__dict__` is empty, and its numbers and strings that a function's code names.
+
+    The second is None if the address is that of dynamo's own record of an object.
+    """
+    value, code = _object_at(address), getattr(inspect.unwrap(_object_at(function)), "__code__", None)
+    if type(value).__module__.startswith("torch._dynamo.variables"):
+        return False, None
+    found, names = getattr(value, "__dict__", {}), code.co_names if code else ()
+    plain = [(name, found[name]) for name in names if type(found.get(name)) in (bool, int, float, str)]
+    is_blank = hasattr(value, "__dict__") and not found and not callable(value)
+    return is_blank, tuple((name, real) for name, real in plain if real == real)  # but for NaN
+
+
+@while_tracing
+def _is_named_tuple(kind: Any) -> bool:
+    return hasattr(kind, "_make")
 
 
 @while_tracing
@@ -65,11 +100,12 @@ def _field_names(kind: Any) -> tuple[str, ...]:
 def _pack_argument(function: Any, name: str, value: Any) -> Packed:
     """Of a run-time argument, only what may choose the kernel."""
     if name not in function.run_time:
-        return _pack(value)
+        return _pack(value, function)
     if isinstance(value, torch.Tensor):
-        shape = [guard_scalar(extent) for extent in value.shape] if name in function.unshaped else [1][: value.dim()]
+        is_fixed = name in function.unshaped
+        shape = [guard_scalar(extent) if is_fixed or has_static_value(extent) else _ANY_SIZE for extent in value.shape]
         return "tensor", shape, value.dtype, value.device
-    return "value", None if value is None else 0
+    return "value", None if value is None else 1
 
 
 def _unpack(packed: Packed) -> Any:
@@ -86,10 +122,10 @@ def _unpack(packed: Packed) -> Any:
                 object.__setattr__(made, name, _unpack(item))
             return made
         case "tensor", shape, dtype, device:
-            with unobserved():
-                return torch.empty((), dtype=dtype, device=device).expand(shape)
-        case "object", address:  # before torch 2.13, only an object's `id` passes as a constant
-            return ctypes.cast(address, ctypes.py_object).value
+            with FakeTensorMode():
+                return torch.empty(shape, dtype=dtype, device=device)
+        case "object", address:
+            return _object_at(address)
     return packed[1]
 
 
@@ -128,12 +164,14 @@ def _guard(function: Any, watch: str) -> None:
 
 
 @while_tracing
+@unobserved()
 def _lazy_kernel(packed: Packed) -> str:
     function, args, named = _unpack_call(packed)
     return _watch(function, args, named, function.compile(*args, **named))
 
 
 @while_tracing
+@unobserved()
 def _places(packed: Packed) -> tuple[Any, ...]:
     """Each `T.const` size that the call does not name, and where it is read."""
     function, args, named = _unpack_call(packed)
@@ -141,6 +179,7 @@ def _places(packed: Packed) -> tuple[Any, ...]:
 
 
 @while_tracing
+@unobserved()
 def _eager_operator(packed: Packed, sizes: dict[str, int]) -> tuple[Any, ...]:
     """The name of a watch, that of the operator, and each argument that it takes, with its default."""
     function, args, named = _unpack_call(packed)

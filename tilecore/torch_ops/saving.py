@@ -2,7 +2,7 @@
 
 The file is the one that `torch.export.save` writes, with one extra file in it. That is JSON:
 
-    {"version": 1, "operators": {name: {"kernel": `kernel.export`'s bytes in base64, "held": [position, ...]}}}
+    {"version": 1, "operators": {name: {"kernel": `kernel.export`'s bytes in base64, "held": [...], "views": [...]}}}
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def save_program(program: Any, path: str | os.PathLike[str]) -> None:
     for operator in [each for each in list(operators.OPERATORS.values()) if id(each.overload) in used]:
         kernel = operator.kernel()
         text = base64.b64encode(bundle.pack(kernel.artifact, kernel.report)).decode()
-        entries[operator.name] = {"kernel": text, "held": operator.held}
+        entries[operator.name] = {"kernel": text, "held": operator.held, "views": operator.views}
     extra = {_EXTRA: json.dumps({"version": VERSION, "operators": entries})}
     torch.export.save(program, os.fspath(path), extra_files=extra)
 
@@ -49,7 +49,7 @@ def define_operators(text: str | bytes) -> None:
         kernel = CompiledKernel(*bundle.unpack(base64.b64decode(entry["kernel"])))
         with operators.LOCK.held():
             if name not in operators.OPERATORS:
-                operators.define(name, kernel, tuple(entry["held"]))
+                operators.define(name, kernel, tuple(entry["held"]), tuple(entry["views"]))
 
 
 def load_program(path: str | os.PathLike[str]) -> Any:

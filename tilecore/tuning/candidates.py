@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import os
 import queue
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import attrs
 
@@ -40,6 +43,22 @@ class Candidate:
         recipe = compiler.recipe_of(self.kernel, self.options)
         toolchain = Backend(recipe.ctx.target).toolchain(recipe.ctx[TOOLCHAIN])
         return cache_key(recipe.kernel, recipe.ctx, recipe.pipeline, toolchain).digest
+
+    def outline(self) -> object:
+        """What it computes and under which options, with nothing that depends on where it or tilecore is installed."""
+        options, ctx = self.options, self.options.context()
+        flags = [flag for flag in ctx.flags if os.sep not in flag]
+        libraries = sorted(hashlib.sha256(library.contents).hexdigest() for library in ctx.libraries)
+        passes = options.pipeline and options.pipeline.names
+        switches = sorted((key, value) for key, value in options.pass_configs.items() if isinstance(value, int | float))
+        return str(self.kernel), options.out_idx, str(ctx.target), switches, flags, libraries, passes
+
+    def by_name(self, inputs: Sequence[Any] | None) -> dict[str, Any]:
+        """A call's arguments, by their parameters' names."""
+        count = len(self.kernel.params)
+        outputs = {*self.kernel.outputs, *(index % count for index in self.options.out_idx)}
+        names = [param.name for index, param in enumerate(self.kernel.params) if index not in outputs]
+        return dict(zip(names, inputs or (), strict=False))
 
     @property
     def follows_addresses(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import Any
@@ -18,6 +19,21 @@ _HINTS = (
     "benchmark_devices", "benchmark_multi_gpu", "cache_input_tensors", "enable_grouped_compile", "group_compile_size",
     "use_pipeline",
 )  # fmt: skip
+
+
+ON_MISS = ("search", "fallback", "error")
+
+
+def _folder(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise TileError(f"records must be the path of a folder, not {path!r}")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _policy(name: str, source: str = "on_miss") -> str:
+    if name not in ON_MISS:
+        raise TileError(f"{source} must be 'search', 'fallback' or 'error', not {name!r}")
+    return name
 
 
 @attrs.frozen(kw_only=True)
@@ -40,8 +56,18 @@ class Settings:
     rtol: float = 0.01
     max_mismatched_ratio: float = 0.01
 
+    #: A folder of records to keep with the program. If None, `TILECORE_TUNING_DIR` may name one.
+    records: str | None = attrs.field(default=None, converter=attrs.converters.optional(_folder))
+    #: What a call with no record does: one of `ON_MISS`. If None, `TILECORE_TUNING_ON_MISS` says, or else it searches.
+    on_miss: str | None = attrs.field(default=None, converter=attrs.converters.optional(_policy))
+
     executor: Executor | None = None
     quiet: bool = False
+
+    def in_environment(self) -> Settings:
+        """These settings, with the environment's values for those that were left to it."""
+        policy = self.on_miss or _policy(os.environ.get(name := "TILECORE_TUNING_ON_MISS") or "search", name)
+        return attrs.evolve(self, records=self.records or os.environ.get("TILECORE_TUNING_DIR") or None, on_miss=policy)
 
     def updated(self, **changes: Any) -> Settings:
         known = attrs.fields_dict(Settings)

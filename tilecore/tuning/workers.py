@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -29,11 +30,17 @@ class Failure(Exception):
     def of(cls, error: BaseException) -> Failure:
         if isinstance(error, Failure):
             return error
-        return cls(str(error) if isinstance(error, TileError) else f"{type(error).__name__}: {error}")
+        text = str(error) if isinstance(error, TileError) else f"{type(error).__name__}: {error}"
+        is_short = re.search(r"out.?of.?memory|no space left", text, re.IGNORECASE)
+        return (Passing if is_short or isinstance(error, MemoryError | OSError) else cls)(text)
 
 
-class ProcessLost(Failure):
-    """The work timed out or its process ended. The machine may be the cause, so another try may succeed."""
+class Passing(Failure):
+    """The machine may be the cause, as when its memory was full, so another try may succeed."""
+
+
+class ProcessLost(Passing):
+    """The work timed out or its process ended."""
 
 
 class Worker:

@@ -77,18 +77,18 @@ def _find_included_keys(c10: ctypes.CDLL, torch: Any) -> tuple[int, ctypes.Array
     locate = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("__tls_get_addr", process))
     with torch.inference_mode(False):
         idle = _word(here)
-        with torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.Python):
+        with torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.FuncTorchBatched):
             busy = _word(here)
     with torch.inference_mode():
-        inferring = _word(here)
-    if locate(index) != here or idle or not busy & ~inferring:
+        inferring = _word(here) ^ idle
+    if locate(index) != here or not (busy ^ idle) & ~inferring or inferring.bit_count() != 1:
         raise LookupError("the dispatch keys")
     return address_of(locate), index, inferring
 
 
 @functools.cache
 def _torch() -> _Torch | None:
-    """It is first asked after a call that the gate admitted, so no mode is active."""
+    """It is first asked after a call that the gate admitted, so no mode sees the trials."""
     torch = sys.modules["torch"]
     try:
         folder = os.path.join(os.path.dirname(torch.__file__ or ""), "lib")

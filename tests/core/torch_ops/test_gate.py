@@ -46,7 +46,7 @@ def runs_python(kernel, *args):
 def test_an_ordinary_call_runs_no_python(device):
     x, total = torch.ones(2, 8, device=device)
     kernel, weight = warm(accumulator(), x, total), torch.nn.Parameter(x.clone())
-    assert not runs_python(kernel, x, total)
+    assert not runs_python(kernel, x, total) and torch_state._torch() is not None
     with torch.inference_mode():
         assert not runs_python(kernel, x, total)
     with torch.autocast(device):

@@ -90,7 +90,9 @@ def test_records_are_reused_until_something_that_matters_changes(searches, monke
     def key(*args, configs=(SLOW, FAST), **settings):
         keys = []
         with monkeypatch.context() as patch:
-            patch.setattr(records, "read", lambda *where: keys.append(where[:2]) or records.Record(first().trials))
+            found = records.Record(first().trials)
+            patch.setattr(records.Shelf, "read", lambda shelf, *where: keys.append(shelf._paths(*where)[0]) or found)
+            patch.setattr(search.Search, "_is_usable", lambda *_: True)
             tuned(configs, **settings)(**dict(args))
         return keys[0]
 

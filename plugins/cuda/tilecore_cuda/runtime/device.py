@@ -92,6 +92,9 @@ class CudaDevice(Device):
     def is_in_use(self) -> bool:
         return "torch" in sys.modules and bool(_torch().cuda.is_initialized())
 
+    def is_capturing(self) -> bool:
+        return self.is_in_use() and bool(_torch().cuda.is_current_stream_capturing())
+
     def synchronize(self) -> None:
         _torch().cuda.synchronize()
 
