@@ -85,6 +85,8 @@ streams = [0, 0]  # each device's current one
 def _describe(array, out):
     array.capsule = array.host.__dlpack__()
     out[0] = dlpack.open_capsule(array.capsule)[0]
+    steps = [step // array.host.itemsize for step in array.host.strides]  # which NumPy 2.0 may leave out
+    out[0].strides = array.strides = (ctypes.c_int64 * len(steps))(*steps)
     out[0].device_type, out[0].device_id = dlpack.CUDA, array.device
     return 0
 

@@ -87,7 +87,8 @@ def test_registers_and_spills_are_reported():
 )
 def test_occupancy_is_the_tightest_of_the_limits(threads, shared, registers, blocks):
     plan = LaunchPlan("k", (), (), threads, shared, build.TRUE)
-    binary = binary_of(Output(b"", f"Used {registers} registers"), Source("", (plan,)), "sm_90a")
+    cubin = Nvrtc().build(PLAIN, context()).contents
+    binary = binary_of(Output(cubin, f"Used {registers} registers"), Source("", (plan,)), "sm_90a")
     assert binary.resources["blocks_per_multiprocessor"] == blocks
 
 
