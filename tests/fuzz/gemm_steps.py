@@ -75,6 +75,28 @@ def chained(w):
     w.offer(total)
 
 
+def recurrence(w):
+    """The shape of linear attention: a state is loaded once, and each step multiplies by it and then replaces it."""
+    dtype, (rows, columns, depth) = _narrow(w), w.extents
+    state, total = _fresh(w, (rows, columns), dtype), accumulator(w, (rows, columns), "float32")
+    first = w.allocate((rows, columns), "float32", "fragment", SMALL * SMALL * (rows + depth + 1))
+    with loop(w, pipelined=True):
+        if w.chance(0.3):
+            store(w, state)
+        reads_state = w.chance(0.7)
+        a = _fresh(w, (rows, rows if reads_state else depth), dtype)
+        b = state if reads_state else _fresh(w, (depth, columns), dtype)
+        w.emit(f"T.gemm({a.name}, {b.name}, {first.name}, clear_accum=True)")
+        with parallel(w, first.shape):
+            w.emit(f"{first.at('i', 'j')} -= {w.pick([state.at('i', 'j'), 1]) if reads_state else state.at('i', 'j')}")
+        right, left = _made_small(w, first, dtype, "shared"), _fresh(w, (rows, rows), dtype)
+        w.emit(f"T.gemm({left.name}, {right.name}, {total.name}, transpose_A={w.chance(0.5)})")
+        w.accumulate(total, SMALL * SMALL * rows)
+        with parallel(w, state.shape):
+            w.emit(f"{state.at('i', 'j')} = {limited(w, Number(total.at('i', 'j'), total.dtype, total.bound), SMALL)}")
+    w.offer(total)
+
+
 def sliced(w):
     """A product of parts of larger tiles, chosen at run time."""
     dtype, (rows, columns, depth) = _narrow(w), w.extents

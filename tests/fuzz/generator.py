@@ -42,7 +42,7 @@ _ASCEND_PRODUCTS = (
 )  # fmt: skip
 _ALL_STEPS = _TILE_STEPS | _OTHER_STEPS | {
     gemm_steps.chained: 2, gemm_steps.sliced: 1, gemm_steps.gradients: 1, gemm_steps.masked_attention: 1,
-    indirect_steps.shifted_in_place: 1, indirect_steps.recast: 1, indirect_steps.carried: 1,
+    indirect_steps.shifted_in_place: 1, indirect_steps.recast: 1, indirect_steps.carried: 1, gemm_steps.recurrence: 1,
     statement_steps.per_thread: 6, statement_steps.per_element: 8, statement_steps.per_block: 4,
     statement_steps.early_return: 3, statement_steps.promise: 3, statement_steps.nearly_a_copy: 7,
     python_steps.closure: 3, python_steps.unrolled: 2, python_steps.containers: 2, python_steps.references: 2,
@@ -61,7 +61,7 @@ _TUNED_STEPS = {
     control_steps.matmul: 5, control_steps.attention: 2, gemm_steps.masked_attention: 4, gemm_steps.epilogue: 7,
     gemm_steps.chained: 2, gemm_steps.gradients: 2, gemm_steps.sliced: 1, indirect_steps.output_tiles: 2,
     everyday_steps.softmax_attention: 8, everyday_steps.fused_epilogue: 8, gemm_steps.whole_matmul: 9,
-    gemm_steps.by_hand: 1, model_steps.first_matmul: 14,
+    gemm_steps.by_hand: 1, model_steps.first_matmul: 14, gemm_steps.recurrence: 4,
 }  # fmt: skip
 
 PROFILES = {

@@ -249,3 +249,32 @@ def test_the_last_slot_is_released_although_the_loop_has_changed_its_count():
         "overlap-products", matmul(64, 64, before=before), edit=lambda passes: passes.without("forward-names")
     )
     assert 1 in [wait.pending for wait in result.simulated().find(ir.Wait) if wait.queue == "mma"]
+
+
+@pytest.mark.parametrize("reader", ["the first GEMM", "the vector work"])
+def test_a_state_that_the_producer_loads_once_is_carried_from_one_iteration_to_the_next(reader):
+    @T.prim_func
+    def main(A: T.Tensor((4, 64, 64), "float16"), S: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, b, state = (T.alloc_shared((64, 64), "float16") for _ in range(3))
+            x, c = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float32")
+            y = T.alloc_fragment((64, 64), "float16")
+            T.copy(S, state)
+            T.clear(c)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(A[k, :, :], a)
+                T.gemm(a, state if reader == "the first GEMM" else a, x, clear_accum=True)
+                for i, j in T.Parallel(64, 64):
+                    x[i, j] -= 1
+                for i, j in T.Parallel(64, 64):
+                    x[i, j] += 99 * state[i, j] if reader == "the vector work" else 0
+                for i, j in T.Parallel(64, 64):
+                    y[i, j] = T.clamp(x[i, j], -1, 1)
+                T.copy(A[3 - k, :, :], b)
+                T.gemm(y, b, c)
+                for i, j in T.Parallel(64, 64):
+                    state[i, j] = T.clamp(c[i, j], -1, 1)
+            T.copy(c, C)
+
+    result = overlapped(main).simulated()
+    assert "state" in {stmt.channel.name for stmt in result.find(ir.Receive)}

@@ -97,15 +97,15 @@ def find_stages(shape: GemmLoop, waits: Waits) -> Stages | Declined | None:
 
     early: set[int] = set()
     for at in (at for at in gemms if at not in dependent):
-        if waits.commute_across_iterations(code(late), code(needed := graph.with_ancestors([at]))):
+        if waits.commute_across_iterations(work, code(late), code(needed := graph.with_ancestors([at]))):
             early |= needed
-    if not early or not waits.commute_across_iterations(code(late), shape.others):
+    if not early or not waits.commute_across_iterations(work, code(late), shape.others):
         return Declined("its first GEMM must wait for the last of the iteration before", "give each its own tiles")
     early |= {at for at, stmt in enumerate(work) if isinstance(stmt, Release) and graph.predecessors[at] <= early}
     if why := _why_rings_stall(work, code(late), waits):
         return why
     end = next(at for at in itertools.count(gemms[-1] + 1) if at == len(work) or not isinstance(work[at], Release))
-    free, held = _split_middle(code({*range(len(work))} - early - late), code(late), waits)
+    free, held = _split_middle(work, code({*range(len(work))} - early - late), code(late), waits)
     if not any(isinstance(stmt, Parallel) for stmt in free):
         return Declined("all of its vector work needs the last GEMM's tiles", "give that work tiles of its own")
     return Stages(code(early), free, held, code(at for at in late if at < end), code(at for at in late if at >= end))
@@ -131,13 +131,13 @@ def _why_rings_stall(work: Body, late: Body, waits: Waits) -> Declined | None:
     return None
 
 
-def _split_middle(middle: Body, late: Body, waits: Waits) -> tuple[Body, Body]:
+def _split_middle(work: Body, middle: Body, late: Body, waits: Waits) -> tuple[Body, Body]:
     """List scheduling: first whatever can run while the late stage of the iteration before is in flight."""
     free: list[Stmt] = []
     held: list[Stmt] = []
     for stmt in middle:
         uses = waits.footprint(stmt)
-        is_free = not uses.serializes_mma and waits.commute_across_iterations(late, [stmt])
+        is_free = not uses.serializes_mma and waits.commute_across_iterations(work, late, [stmt])
         is_free = is_free and all(waits.aliases.commute(waits.footprint(other), uses) for other in held)
         (free if is_free and not (held and isinstance(stmt, Handover)) else held).append(stmt)
     return tuple(free), tuple(held)

@@ -32,7 +32,6 @@ class Waits:
         self.accumulators = set() if by_hand else {gemm.c.buffer for gemm, _ in gemms} - slow
         #: The buffers that each channel carries, in the order in which the producer fills the channels.
         self.carried = {stmt.channel: Footprint.of(stmt.body).written for stmt in visit.find(launch.body, Produce)}
-        self._in_rings = frozenset().union(*self.carried.values())
 
     def is_asynchronous(self, stmt: Stmt) -> bool:
         return isinstance(stmt, Gemm) and stmt.c.buffer in self.accumulators
@@ -44,12 +43,16 @@ class Waits:
             return own._replace(written=self.carried[stmt.channel], orders_memory=False)
         return own
 
-    def commute_across_iterations(self, first: Iterable[Stmt], second: Iterable[Stmt]) -> bool:
-        """Whether code of one iteration may change places with code of the next, which has other slots and names."""
+    def commute_across_iterations(self, work: Body, first: Iterable[Stmt], second: Iterable[Stmt]) -> bool:
+        """Whether code of one iteration of `work` may change places with code of the next.
+
+        That has other names, and other slots of the rings that `work` receives from. Any other buffer is the same.
+        """
+        in_rings = frozenset().union(*(self.carried[stmt.channel] for stmt in work if isinstance(stmt, Receive)))
 
         def outside_rings(stmt: Stmt) -> Footprint:
             own = self.footprint(stmt)
-            return own._replace(read=own.read - self._in_rings, written=own.written - self._in_rings, bound=frozenset())
+            return own._replace(read=own.read - in_rings, written=own.written - in_rings, bound=frozenset())
 
         later = [*map(outside_rings, second)]
         return all(self.aliases.commute(a, b) for a in map(outside_rings, first) for b in later)
