@@ -22,7 +22,7 @@ _PASSES = (
     "sanitize", *CANONICAL_PASSES,
     "hoist-assertions", "join-copies", "stage-inputs", "orient-products", "regroup-tiles", "widen-blocks",
     "find-roles", "privatize-fragments", "expand-operations", "split-by-alignment",
-    "infer-layouts", "bypass-staging", "choose-swizzles", "settle-async",
+    "infer-layouts", "bypass-staging", "choose-swizzles", "settle-async", "join-roles",
     "split-masks", "fold-clears",
     "plan-schedule", "stage-outputs", "split-k", "trim-tails", "pair-blocks", "persist-blocks", "order-blocks",
     "specialize-warps", "pipeline-loads", "defer-reductions", "lower-reductions", "overlap-products", "defer-stores",
