@@ -94,7 +94,8 @@ class Operator:
             in_place.keep_in_place(qualified, self._mutated, lambda views: self.variant(views=views).overload)
         elif not count:  # it only prints or asserts, and would be dropped as dead code
             effects._register_effectful_op(self.overload, effects._EffectType.ORDERED)
-            torch.fx.node.has_side_effect(self.overload)
+            for overload in (self.overload, torch.ops.prims._sink_tokens.default):  # torch 2.8 forgets its own
+                torch.fx.node.has_side_effect(overload)
         OPERATORS[self.name] = self
         return self
 
