@@ -126,14 +126,20 @@ def ieee_frsqrt(x: Any) -> Value:
     return cast(ieee_frcp(ieee_fsqrt(cast(x, "float64"))), values.expr(x).dtype)
 
 
+def _folded(op: str, first: Any, *rest: Any) -> Any:
+    for operand in rest:  # torch 2.11 cannot trace `functools.reduce` on a symbolic size
+        first = _applied(op, first, operand)
+    return first
+
+
 def max(a: Any, b: Any, *more: Any) -> Any:
     """The greatest operand, ignoring NaN."""
-    return functools.reduce(functools.partial(_applied, "max"), (b, *more), a)
+    return _folded("max", a, b, *more)
 
 
 def min(a: Any, b: Any, *more: Any) -> Any:
     """The least operand, ignoring NaN."""
-    return functools.reduce(functools.partial(_applied, "min"), (b, *more), a)
+    return _folded("min", a, b, *more)
 
 
 def clamp(dst: Any, min_val: Any, max_val: Any) -> Any:

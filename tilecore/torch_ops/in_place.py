@@ -7,7 +7,7 @@ writes back in place. A rule for that first step prepares each call of a kernel 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -42,42 +42,43 @@ def with_views(args: Sequence[Any], views: Sequence[int]) -> tuple[Any, ...]:
     """A kernel's arguments, from those of an operator that takes the tensors at `views` as their bases.
 
     For each of them, one more argument at the end has the view's offset from its base, its shape and its strides.
+    It is empty for a tensor that is passed as itself.
     """
     inputs = list(args[: len(args) - len(views)])
-    for position, (offset, *numbers) in zip(views, args[len(inputs) :], strict=True):
-        base, rank = inputs[position], len(numbers) // 2
-        inputs[position] = base.as_strided(numbers[:rank], numbers[rank:], base.storage_offset() + offset)
+    for position, numbers in zip(views, args[len(inputs) :], strict=True):
+        if numbers:
+            base, end = inputs[position], len(numbers) // 2 + 1
+            inputs[position] = base.as_strided(numbers[1:end], numbers[end:], base.storage_offset() + numbers[0])
     return tuple(inputs)
 
 
-def keep_in_place(operator: str, written: Sequence[int], taking_bases: Callable[[tuple[int, ...]], Any]) -> None:
+def keep_in_place(operator: str, written: Sequence[int], taking_bases: Any) -> None:
     """Register the rule for an operator, given the positions of the arguments that it writes.
 
     In one node Inductor writes in place to only one input of each allocation, and clones the others, such as the V of
     a KV cache. After `touch`, such an input is the result of an earlier node, which it takes for other memory.
 
     If a view is taken of an input that is itself at an offset, as in `layer[1]` for `layer = cache[3]`, torch 2.11 and
-    earlier add that offset twice. `taking_bases(positions)` is an operator that takes such views by itself.
+    earlier add that offset twice. `taking_bases`, unless None, is an operator that makes the views by itself.
     """
 
     def functionalize(mode: Any, overload: Any, types: Any, args: Sequence[Any], named: dict[str, Any]) -> Any:
-        bases, views, operands = dict[Any, Any](), list[int](), list(args)
+        bases, operands = dict[Any, Any](), list(args)
+        views: dict[int, list[Any]] = {position: [] for position in written}
         for position in (position for position in written if isinstance(args[position], FunctionalTensor)):
             tensor = args[position]
             base = tensor._inference_mode_base if torch.is_inference_mode_enabled() else tensor._base
             base = tensor if base is None else base
             if isinstance(tensor.storage_offset(), torch.SymInt):
                 _lower_storage_offsets()
-            if (
-                base is not tensor
-                and base.dtype == tensor.dtype
-                and not statically_known_true(base.storage_offset() == 0)
-            ):
-                views.append(position)
+            is_at_risk = base is not tensor and not statically_known_true(base.storage_offset() == 0)
+            if is_at_risk and taking_bases and base.dtype == tensor.dtype:
                 operands[position] = base
-                operands.append([tensor.storage_offset() - base.storage_offset(), *tensor.shape, *tensor.stride()])
+                views[position] = [tensor.storage_offset() - base.storage_offset(), *tensor.shape, *tensor.stride()]
             if bases.setdefault(torch._from_functional_tensor(base.elem).untyped_storage(), base) is not base:
                 mode.__torch_dispatch__(torch.ops.tilecore.touch.default, types, (base,), {})
-        return mode.__torch_dispatch__(taking_bases(tuple(views)) if views else overload, types, operands, named)
+        if any(views.values()):
+            return mode.__torch_dispatch__(taking_bases, types, [*operands, *views.values()], named)
+        return mode.__torch_dispatch__(overload, types, args, named)
 
     torch.library.register_torch_dispatch(operator, FunctionalTensorMode, functionalize, lib=_LIBRARY)

@@ -91,7 +91,9 @@ class Operator:
         torch.library.register_fake(qualified, self._fake, lib=_LIBRARY)
         if self._mutated:
             _LIBRARY.impl(self.name, self._advance_versions, "ADInplaceOrView", with_keyset=True)
-            in_place.keep_in_place(qualified, self._mutated, lambda views: self.variant(views=views).overload)
+            # It is defined now, since a graph from torch's cache on disk may call it with no tracing at all.
+            taking_bases = None if self.views else self.variant(views=self._mutated).overload
+            in_place.keep_in_place(qualified, self._mutated, taking_bases)
         elif not count:  # it only prints or asserts, and would be dropped as dead code
             effects._register_effectful_op(self.overload, effects._EffectType.ORDERED)
             for overload in (self.overload, torch.ops.prims._sink_tokens.default):  # torch 2.8 forgets its own

@@ -192,14 +192,17 @@ def test_mistakes_are_named(device):
 
 
 def test_torchs_cache_on_disk_does_not_outlive_a_backward():
-    """The second process must define the backward kernel's operator, and use its own factor."""
+    """The second process must use its own factor, and have the operators that only tracing would have met."""
     code = """if True:
         import sys, torch
-        from core.torch_ops.torch_kernels import scaler
+        from core.torch_ops.torch_kernels import accumulator, scaler
         forward, backward, x = scaler(), scaler(), torch.ones(8, requires_grad=True)
         forward.register_backward(lambda d_out: backward(d_out, float(sys.argv[1])), saved=())
         torch.compile(lambda x: forward(x, 1.0), fullgraph=True)(x).backward(torch.ones(8))
         assert x.grad[0] == float(sys.argv[1]), x.grad
+        accumulate, memory = accumulator(), torch.zeros(2, 2, 8)
+        torch.compile(lambda x, layer: accumulate(x, layer[1]), fullgraph=True)(x.detach(), memory[1])
+        assert memory.sum(2).tolist() == [[0, 0], [0, 8]]
     """
     paths = {"PYTHONPATH": os.pathsep.join(sys.path), "TILECORE_TARGET": "cpu"}
     for factor in "23":

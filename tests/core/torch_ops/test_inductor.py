@@ -29,6 +29,7 @@ CASES = {
     "interleaved inputs": (append, lambda c: (c.view(-1, 2, 8)[:, 0], c.view(-1, 2, 8)[:, 1])),
     "views made in the graph": (lambda x, c, at: two_layers(x, *c[0].unbind(), c[1, 0], c[1, 1], at), lambda c: (c,)),
     "views of an input that is a view": (lambda x, c, at: append(x, c[0], c[1], at), lambda c: (c[1],)),
+    "one of each": (lambda x, k, c, at: append(x, k, c[1], at), lambda c: (c[0, 0], c[1])),
 }
 
 
