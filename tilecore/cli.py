@@ -52,6 +52,13 @@ def doctor(_: argparse.Namespace) -> int:
     return 1 if any(state for *_, state in survey["plugins"]) else 0
 
 
+def conform(arguments: argparse.Namespace) -> int:
+    """Run the conformance suite on a target's own device, and write a report to send to its maintainers."""
+    from tilecore import conforming
+
+    return 0 if conforming.run(arguments.target, arguments.case, arguments.device, arguments.output) else 1
+
+
 def passes(arguments: argparse.Namespace) -> int:
     """List a target's passes in the order that they run, then the other installed passes, and the options."""
     backend = Backend(resolve_target(arguments.target))
@@ -95,9 +102,14 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"tilecore {tilecore.__version__}")
     choices = parser.add_subparsers(required=True, metavar="COMMAND")
     commands = {}
-    for name, command in {"doctor": doctor, "passes": passes, "cache": manage_cache, "run": run}.items():
+    functions = {"doctor": doctor, "conform": conform, "passes": passes, "cache": manage_cache, "run": run}
+    for name, command in functions.items():
         commands[name] = choices.add_parser(name, help=command.__doc__, description=command.__doc__)
         commands[name].set_defaults(command=command)
+    commands["conform"].add_argument("target", help="such as cuda or ascend:a2")
+    commands["conform"].add_argument("--case", action="append", default=[], help="run only this case; may be repeated")
+    commands["conform"].add_argument("--device", type=int, default=0, help="the device's number (default: 0)")
+    commands["conform"].add_argument("--output", help="the report's file (default: a new one in this folder)")
     commands["passes"].add_argument("target", nargs="?", help="such as cpu or cuda:sm_90a")
     commands["cache"].add_argument("action", choices=("info", "clear"))
     commands["run"].add_argument("--target", help="compile every kernel for this target, whichever it names")

@@ -7,6 +7,7 @@ every target that lists its DLPack type in `TargetKind.devices`.
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import platform
 import sys
@@ -39,6 +40,10 @@ class Device:
             model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), model)
         return f"{model}, {os.environ.get('TILECORE_NUM_THREADS') or processors()} threads"
 
+    def software(self) -> dict[str, str]:
+        """The versions of the libraries and drivers that it is reached through, by name, for a report."""
+        return {}
+
     def current(self) -> int:
         """The number of the current device."""
         return 0
@@ -57,6 +62,18 @@ class Device:
         import numpy as np
 
         return (np.random.standard_normal if normal else np.random.random_sample)(shape)
+
+    def from_host(self, array: Any) -> Any:
+        """A NumPy array's values, as an array that kernels on the current device take."""
+        if self.torch_type == "cpu":
+            return array
+        return importlib.import_module("torch").from_numpy(array).to(self.torch_type)
+
+    def to_host(self, array: Any) -> Any:
+        """An array's values in NumPy, once the work that writes them is over."""
+        import numpy as np
+
+        return np.asarray(array if self.torch_type == "cpu" else array.cpu())
 
     def is_in_use(self) -> bool:
         """Whether this process may have given it work. `do_bench` then times on it. Asking must not start it."""

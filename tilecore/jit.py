@@ -25,6 +25,7 @@ from tilecore.language.sources import SourceError
 from tilecore.memo import Memo
 from tilecore.options import CompileOptions
 from tilecore.specializations import Specializations
+from tilecore.targets import dlpack_type_of
 
 _MISSING = inspect.Parameter.empty
 
@@ -245,7 +246,7 @@ class EagerJitFunction(JitFunction):
         # One of rank 0 may stand for a scalar, and one on torch's meta device is nowhere.
         placed = [array for array in arrays if getattr(array, "ndim", 1) and not getattr(array, "is_meta", False)]
         placed = placed or [array for array in arrays if not getattr(array, "is_meta", False)]
-        return self.options.resolved_target(int(array.__dlpack_device__()[0]) for array in placed)
+        return self.options.resolved_target(map(dlpack_type_of, placed))
 
     def get_tir(self, *args: Any, **named: Any) -> ir.Kernel:
         arguments, sizes = self.split(args, named)

@@ -86,6 +86,17 @@ def _devices() -> list[Device]:
     return [device for offered in registry().ask("tilecore_devices").values() for device in offered]
 
 
+def dlpack_type_of(array: Any) -> int:
+    """The DLPack type of an array's device. torch cannot tell it for a backend that has renamed itself."""
+    try:
+        return int(array.__dlpack_device__()[0])
+    except ValueError:
+        for device in _devices():
+            if device.torch_type == getattr(getattr(array, "device", None), "type", None):
+                return device.dlpack_type
+        raise
+
+
 def device_of(kind: TargetKind) -> Device:
     """The device that holds a target's arrays. If no plugin offers it, the host stands in, with a warning."""
     if is_on_host(kind):

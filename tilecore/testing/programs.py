@@ -77,6 +77,22 @@ def transposed_matmul():
     return _matmul("float32", transpose_b=True, stages=0)
 
 
+def matmul_between_elementwise_steps():
+    @T.prim_func
+    def main(A: T.Tensor((96, 32), "float16"), B: T.Tensor((32, 32), "float16"), C: T.Tensor((96, 32), "float32")):
+        with T.Kernel(3, threads=32) as block:
+            a, b = T.alloc_shared((32, 32), "float16"), T.alloc_shared((32, 32), "float16")
+            c = T.alloc_fragment((32, 32), "float32")
+            for i, j in T.Parallel(32, 32):
+                a[i, j] = A[block * 32 + i, j] + 1
+            T.copy(B, b)
+            T.gemm(a, b, c, clear_accum=True)
+            for i, j in T.Parallel(32, 32):
+                C[block * 32 + i, j] = T.max(c[i, j], 0)
+
+    return Case(main, [2], [(_numbers((96, 32), "float16"), _numbers((32, 32), "float16"))])
+
+
 def softmax():
     @T.prim_func
     def main(X: T.Tensor((16, 96), "float32"), Y: T.Tensor((16, 96), "float32")):
@@ -132,6 +148,18 @@ def integer_arithmetic():
                 Y[2, i] = T.cast(T.cast(X[i], "float32") * 0.3, "int32")
 
     return Case(main, [2], [(_numbers(64, "int32", -50, 50), divisor) for divisor in (7, -3)])
+
+
+def unsigned_conversions():
+    @T.prim_func
+    def main(X: T.Tensor((64,), "int32"), Y: T.Tensor((3, 64), "float32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(64):
+                Y[0, i] = T.cast(T.cast(X[i], "uint32"), "float32")
+                Y[1, i] = T.cast(T.cast(T.cast(X[i] + 50, "float32") * 2.5, "uint8"), "float32")
+                Y[2, i] = T.cast(X[i] > 0, "float32")
+
+    return Case(main, [1], [(_numbers(64, "int32", -50, 50),)])
 
 
 def gather():
@@ -208,6 +236,7 @@ CASES: dict[str, Callable[[], Case]] = {
     for case in (
         dynamic_size, bounds_of_each_axis, pipelined_matmul, transposed_matmul, softmax, accumulating_reduction,
         two_launches_in_place, integer_arithmetic, gather, variables_and_control_flow, scan, histogram,
-        threads_and_shuffles, every_thread_runs_a_scalar_statement,
+        threads_and_shuffles, every_thread_runs_a_scalar_statement, matmul_between_elementwise_steps,
+        unsigned_conversions,
     )
 }  # fmt: skip
