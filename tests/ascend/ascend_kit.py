@@ -1,4 +1,4 @@
-"""Building a kernel for the simulation and for the header check at once."""
+"""Building a kernel for the simulation and for the header check at once, and a stand-in for CANN."""
 
 import functools
 import shutil
@@ -16,6 +16,11 @@ from tilecore_ascend import isa
 from tilecore_ascend.toolchains.header_check import CLANG
 
 DEVICE, SIMULATION = "ascend:a2", "ascend-sim:a2"
+JULY = "2026-07-30T20:53:21+08:00"
+RECENT_DECLARATIONS = """
+template <std::size_t Address, class Tile> void TASSIGN(Tile &);
+void TSEL(Tile &dst, Mask &mask, Tile &a, Tile &b, Tile &scratch, Events &...);
+"""
 needs_clang = pytest.mark.skipif(not shutil.which(CLANG), reason=f"the header check needs {CLANG}")
 
 
@@ -74,3 +79,29 @@ def simulates_bfloat16():
     except UnsupportedError:
         return False
     return True
+
+
+class Toolkit:
+    """A CANN installation whose compiler runs two scripts, and logs how it is called."""
+
+    def __init__(self, root, built=JULY):
+        self.root = root
+        for folder in ("bin", "include/pto"):
+            (root / folder).mkdir(parents=True)
+        self.header = root / "include/pto/pto-inst.hpp"
+        self.header.touch()
+        (root / "include/pto/instructions.hpp").write_text(RECENT_DECLARATIONS)
+        (root / "bin/bisheng").write_text(
+            f'#!/bin/sh\necho "$@" >> {root}/log\n[ "$1" = --version ] && exec sh {root}/version\nsh {root}/build\n'
+        )
+        (root / "bin/bisheng").chmod(0o755)
+        self.script(version=f"echo '{built} clang version 15.0.5'; echo InstalledDir: {root}/bin")
+        self.script(build=f"printf %s {built} > kernel.so")
+
+    def script(self, **texts):
+        for name, text in texts.items():
+            (self.root / name).write_text(text)
+
+    @property
+    def calls(self):
+        return (self.root / "log").read_text().splitlines()

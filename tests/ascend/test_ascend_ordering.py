@@ -33,7 +33,7 @@ def synchronisation(lines):
     """The numbers of the lines of each barrier and of each flag: its sets and its waits, on every core."""
     groups, raised, crossing = [], {}, {}
     for number, line in enumerate(lines):
-        if "pipe_barrier" in line:
+        if "pipe_barrier" in line and "PIPE_ALL" not in line:
             groups.append([number])
         elif (found := FLAG.fullmatch(line)) and "core" in found[2]:
             crossing.setdefault(found[3], []).append(number)
@@ -79,7 +79,7 @@ def test_the_removal_of_each_flag_pair_and_each_barrier_is_reported(pto, name, m
     assert "deadlock" in complaint(pair[:1]) and complaint(pair[1:])
 
 
-def test_no_more_than_eight_events_are_used_however_many_flags_overlap(pto):
+def test_the_two_reserved_events_stay_free_however_many_flags_overlap(pto):
     @T.prim_func
     def main(X: T.Tensor((12, 64), "float32"), Y: T.Tensor((64,), "float32")):
         with T.Kernel(9):
@@ -93,7 +93,12 @@ def test_no_more_than_eight_events_are_used_however_many_flags_overlap(pto):
 
     kernel, x = tilecore.compile(main, -1, SIMULATION), np.arange(768, dtype="float32").reshape(12, 64)
     np.testing.assert_array_equal(kernel(x), x.sum(0))
-    assert max(map(int, re.findall(r"EVENT_ID(\d+)", kernel.get_kernel_source()))) == 7
+    assert max(map(int, re.findall(r"EVENT_ID(\d+)", kernel.get_kernel_source()))) == 5
+
+
+def test_each_core_of_a_mixed_kernel_ends_by_waiting_for_its_pipes(pto):
+    source = tilecore.compile(CASES["attention"][0], -1, SIMULATION).get_kernel_source()
+    assert source.count("tc::begin(") == source.count("    pipe_barrier(PIPE_ALL);\n  }\n#endif") == 3
 
 
 LOAD = "1 MTE2 1 issue; 1 - 1 write UB 0 64; "
@@ -119,10 +124,14 @@ FETCH = "1 MTE2 4 issue; 1 - 4 read global 0 8; "
         ("1 MTE3 2 signal 0; 0 S 3 receive 0; ", "the second vector core has not sent"),
         ("0 FIX 2 signal 0; " * 16, "more than 15 times"),
         ("1 MTE2 1 issue; 1 - 1 read global 60 68; ", "outside the tensor X"),
+        ("1 MTE2 2 set V 6; 1 MTE2 3 wait V 6; ", "event 6 is reserved"),
+        (STORE + "1 ALL 2 barrier; ", "the cube core ends without waiting for all its pipes"),
+        ("1 ALL 2 barrier; " + LOAD, "the first vector core ends without waiting"),
     ],
 )
 def test_the_check_on_short_traces(trace, fault):
-    records, tensors = [*trace.split("; ")[:-1], "0 - 0 end"], [order.Tensor(0, 64, "X")]
+    last_barriers = [f"{core} ALL 9 barrier" for core in range(3) if not (fault and "ends" in fault)]
+    records, tensors = [*trace.split("; ")[:-1], *last_barriers, "0 - 0 end"], [order.Tensor(0, 64, "X")]
     if fault is None:
         order.check(records, tensors)
     else:

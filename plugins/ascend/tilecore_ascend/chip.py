@@ -66,6 +66,7 @@ CAPACITY = {
 UB_RESERVE = 8 * KIB
 STACK_BYTES = 16 * KIB  # for local arrays: half of the stack that the toolchain asks for
 MAX_CORES = 24
+EVENTS = 6  # for flags between two pipes. The chip has 8, and Huawei's own code reserves the last two
 
 BLOCK = 32  # bytes: every tile, and each of its rows, starts on a multiple
 FRACTAL_BYTES = 512  # the same for the cube core's tiles

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from tilecore.backend import Generator, Runtime, TargetKind, Toolchain
 from tilecore.context import Pass, PassContext, Target
+from tilecore.device import Device
 from tilecore.errors import TileError
 from tilecore.hooks import hookimpl
 from tilecore_ascend import DLPACK_DEVICE
@@ -71,6 +72,13 @@ def tilecore_cache_key(ctx: PassContext) -> Mapping[str, str] | None:
     from tilecore_ascend.toolchains import headers
 
     return headers.identity()
+
+
+@hookimpl
+def tilecore_devices() -> Iterable[Device]:
+    from tilecore_ascend.device import NpuDevice
+
+    return (NpuDevice(),)
 
 
 @hookimpl

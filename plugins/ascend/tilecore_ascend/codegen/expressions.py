@@ -108,7 +108,11 @@ class Expressions:
         if x.dtype.is_float and dtype.is_integer:
             limits = (_constant(Const(limit, dtype)) for limit in dtype.limits)
             return call(f"tc::saturate<{value_type(dtype)}>", self(x), *limits)
-        return _rounded(self(x) if x.dtype.is_float and dtype in _NARROW else call(value_type(dtype), self(x)), dtype)
+        if x.dtype.is_float and dtype == BOOL:
+            return infix(self(x), "!=", Code("0.0f"))
+        if dtype.is_float and not x.dtype.is_float:
+            return _rounded(call("float" if x.dtype.kind == "int" else "tc::to_float", self(x)), dtype)
+        return _rounded(self(x) if dtype in _NARROW else call(value_type(dtype), self(x)), dtype)
 
     def _operation(self, op: Op) -> Code:
         name = maths.native_name(op)

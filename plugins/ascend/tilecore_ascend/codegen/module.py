@@ -105,6 +105,7 @@ class _LaunchPrinter(Printer):
             self.line(f"const int32_t {names[0]} = {worker}, {names[1]} = {workers};")
             self.declare_buffers(program.body)
             self.body(program.body)
+            self.line("pipe_barrier(PIPE_ALL);")
         self.lines.append(Line("#endif", self.loc))
 
     def declare_buffers(self, body: Body) -> None:

@@ -28,6 +28,8 @@ extern "C" int32_t rtGetC2cCtrlAddr(uint64_t *address, uint32_t *length);
 #endif
 #define TC_ASSERT(condition, message) ((condition) ? (void)0 : (void)trap())
 #define TC_USES_BFLOAT16
+// Older headers have only this form for the chip. Summing in order leaves the third tile, the scratch, alone.
+#define TCOLSUM(sums, rows) pto::TCOLSUM(sums, rows, rows, false)
 
 namespace tc {
 inline int32_t find_flags(uint64_t *address) {
@@ -40,11 +42,16 @@ TC_INLINE bool on_vector() { return true; }
 // Mode 2: the cube core signals both of its vector cores, and waits for both.
 template <pipe_t Pipe> TC_INLINE void signal_core(int event) { ffts_cross_core_sync(Pipe, pto::getFFTSMsg(2, event)); }
 TC_INLINE void wait_core(int event) { wait_flag_dev(event); }
+// A core's registers hold whatever the last kernel left in them.
 TC_INLINE void begin(uint64_t flags) {
   set_ffts_base_addr(flags);
   set_atomic_none();
-#if TC_VECTOR
   set_mask_norm();
+#if TC_CUBE
+  set_l1_3d_size(uint64_t(0));
+  set_padding(uint64_t(0));
+#endif
+#if TC_VECTOR
   set_vector_mask(-1, -1);
 #endif
 }
@@ -121,8 +128,20 @@ TC_INLINE bfloat16_t to_bfloat(float value) {
 TC_INLINE float round_half(float value) { return from_half(to_half(value)); }
 TC_INLINE float round_bfloat(float value) { return from_bfloat(to_bfloat(value)); }
 
+// Bisheng refuses a conversion between a float and an unsigned type or bool, so those go through a signed type.
+template <class T> using Signed = std::conditional_t<std::is_signed_v<T>, T, std::conditional_t<sizeof(T) < 4, int32_t, int64_t>>;
+template <class T> TC_INLINE float to_float(T value) {
+  if constexpr (std::is_same_v<T, uint64_t>)
+    if (value >> 63) return 2.0f * float(int64_t(value >> 1 | (value & 1)));  // the lowest bit still breaks a tie
+  return float(Signed<T>(value));
+}
 template <class T> TC_INLINE T saturate(float value, T low, T high) {
-  return value != value ? 0 : value <= float(low) ? low : value >= float(high) ? high : T(value);
+  if (value != value) return 0;
+  if (value <= to_float(low)) return low;
+  if (value >= to_float(high)) return high;
+  if constexpr (std::is_same_v<T, uint64_t>)
+    if (value >= 0x1p63f) return T(int64_t(value * 0.5f)) << 1;
+  return T(Signed<T>(value));
 }
 template <class T> TC_INLINE T min(T a, T b) { return b < a ? b : a; }
 template <class T> TC_INLINE T max(T a, T b) { return a < b ? b : a; }

@@ -109,7 +109,9 @@ template <class T> void write(T *element, T value) { sim::touch_scalar(element, 
 template <class F> void run(uint32_t cores, F kernel) { sim::launch(cores, [](void *f) { (*(F *)f)(); }, &kernel); }
 }  // namespace tc
 
+#ifndef EVENT_ID1  // later headers have them
 enum { EVENT_ID1 = 1, EVENT_ID2, EVENT_ID3, EVENT_ID4, EVENT_ID5, EVENT_ID6, EVENT_ID7 };
+#endif
 
 #define TC_HERE tc::sim::at(__LINE__, __INCLUDE_LEVEL__)
 #define TC_LAUNCH(kernel, cores, stream, ...) tc::run(cores, [&] { kernel(__VA_ARGS__); })

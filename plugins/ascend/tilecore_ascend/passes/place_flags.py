@@ -27,13 +27,13 @@ from tilecore.analysis import Aliases, Footprint, leaves_loop
 from tilecore.context import PassContext, Phase
 from tilecore.ir import Body, Buffer, Kernel, Launch, Scope, Stmt, static, visit
 from tilecore_ascend import isa
-from tilecore_ascend.chip import Core, Pipe
+from tilecore_ascend.chip import EVENTS, Core, Pipe
 
 _PIPES = list(Pipe)
 _SCALAR = {Core.VECTOR: Pipe.SCALAR, Core.CUBE: Pipe.CUBE_SCALAR}
 #: The first event of a pool is for flags that are awaited at once, as PTO's own are. Between cores an event is a
 #: counter that either core may raise, so each pipe has its own, whose signals arrive in order.
-_LOCAL_EVENTS = range(8)
+_LOCAL_EVENTS = range(EVENTS)
 _CROSS_EVENTS = {Pipe.FIX: range(3), Pipe.CUBE_LOAD: range(3, 6), Pipe.STORE: range(6, 9), Pipe.LOAD: range(9, 11)}
 
 

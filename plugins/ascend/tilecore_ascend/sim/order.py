@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 _CORES = ("the cube core", "the first vector core", "the second vector core")
 _PIPES = ("S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX")
+_FIRST_RESERVED_EVENT = 6
 _MOST_SIGNALS = 15  # that a counter between cores can hold
 
 _Lane = tuple[int, str]  # a core and a pipe
@@ -57,6 +58,7 @@ class _AiCore:
         self.signals: dict[tuple[int, int, str], collections.deque[tuple[_Clock, int]]] = collections.defaultdict(
             collections.deque
         )
+        self.at_work: dict[int, int] = {}  # the last line of each core that has not since waited for all its pipes
         self.lanes: dict[int, _Lane] = {}  # of each core's current instruction
         #: By memory, and by lane and whether it wrote: the time and line of the last access to each span, oldest first.
         self.history: dict[object, dict[tuple[_Lane, bool], dict[tuple[int, int], tuple[int, int]]]] = {}
@@ -68,6 +70,8 @@ class _AiCore:
         self.lanes[lane[0]] = lane
 
     def barrier(self, lane: _Lane, line: int) -> None:
+        if lane[1] == "ALL":
+            del self.at_work[lane[0]]
         self.finished[lane][lane] = self.issued[lane]
 
     def _published(self, lane: _Lane) -> _Clock:
@@ -83,6 +87,8 @@ class _AiCore:
                 _merge(self.finished[lane[0], pipe], others)
 
     def set(self, lane: _Lane, line: int, target: str, event: str) -> None:
+        if int(event) >= _FIRST_RESERVED_EVENT:
+            raise Fault(f"event {event} is reserved for Huawei's own code", line)
         if (lane, target, event) in self.raised:
             raise Fault(f"a flag from {_describe(lane)} to {target} is set twice", line)
         self.raised[lane, target, event] = self._published(lane), line
@@ -135,6 +141,8 @@ class _AiCore:
     def end(self) -> None:
         for _, line in (*self.raised.values(), *(signal for queue in self.signals.values() for signal in queue)):
             raise Fault("a flag is still set when the kernel ends", line)
+        for core, line in self.at_work.items():
+            raise Fault(f"{_CORES[core]} ends without waiting for all its pipes", line)
 
 
 def check(trace: Iterable[str], tensors: list[Tensor]) -> None:
@@ -148,4 +156,5 @@ def check(trace: Iterable[str], tensors: list[Tensor]) -> None:
             state.end()
             state = _AiCore(tensors)
         else:
+            state.at_work[int(core)] = int(line)
             getattr(state, action)((int(core), pipe), int(line), *rest)

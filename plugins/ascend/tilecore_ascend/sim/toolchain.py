@@ -13,6 +13,7 @@ from tilecore.backend import Binary, Source
 from tilecore.context import PassContext
 from tilecore.errors import TileError, UnsupportedError
 from tilecore_ascend.toolchains import compilers, headers
+from tilecore_ascend.toolchains.flags import user_flags
 
 _FLAGS = ("-std=c++2b", "-D__CPU_SIM", "-O0", "-w", "-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing", "-pthread")
 
@@ -32,13 +33,14 @@ class HostCompiler:
         return {"version": compilers.version(self._find()), "machine": os.uname().machine}
 
     def flags(self, ctx: PassContext) -> tuple[str, ...]:
-        return _FLAGS
+        return (*_FLAGS, *user_flags(ctx, "the simulation", preprocessor_only=True))
 
     def build(self, source: Source, ctx: PassContext) -> Binary:
-        compiler = self._find()
+        headers.require_recent(simulation=True)
+        compiler, flags = self._find(), self.flags(ctx)
         version = compilers.version(compiler)
         includes = [f"-I{each}" for each in (headers.OWN / "asserting", headers.OWN, headers.pto())]
-        command = [compiler, *_FLAGS, *includes]
+        command = [compiler, *flags, *includes]
 
         def precompile(folder: Path) -> None:
             extra = ["-fpch-instantiate-templates", "-Xclang", "-fno-pch-timestamp"] if "clang" in version else []
@@ -49,7 +51,7 @@ class HostCompiler:
             main = headers.OWN / "tilecore_sim.cpp"
             compilers.run([*command, "-include", folder / "all.h", "-c", main, "-o", folder / "main.o"])
 
-        fixed = compilers.prebuilt(compiler, _FLAGS, precompile)
+        fixed = compilers.prebuilt(compiler, flags, precompile)
         with compilers.scratch_folder() as folder:
             (folder / "kernel.cpp").write_text(source.text, "utf-8")
             inputs: list[str | Path] = ["-include", fixed / "all.h", "kernel.cpp", fixed / "main.o"]

@@ -12,6 +12,7 @@ from tilecore.backend import Binary, Source
 from tilecore.context import PassContext
 from tilecore.errors import TileError
 from tilecore_ascend.toolchains import compilers, headers
+from tilecore_ascend.toolchains.flags import user_flags
 
 _FLAGS = (
     *("-xcce", "--cce-aicore-arch=dav-c220", "-DMEMORY_BASE", "-std=gnu++17", "-O2", "-fwrapv", "-ffp-contract=off"),
@@ -46,15 +47,16 @@ class Bisheng:
         return {"version": compilers.version(self.find(), "clang version")}
 
     def flags(self, ctx: PassContext) -> tuple[str, ...]:
-        return _FLAGS
+        return (*_FLAGS, *user_flags(ctx, "Bisheng"))
 
     def build(self, source: Source, ctx: PassContext) -> Binary:
-        toolkit = headers.toolkit().absolute()
+        headers.require_recent()
+        toolkit, command = headers.toolkit().absolute(), [self.find(), *self.flags(ctx)]
         includes = [f"-I{folder}" for folder in (headers.OWN, headers.pto(), toolkit / "include")]
         libraries = [f"-L{toolkit / 'lib64'}", "-lruntime", "-lascendcl", "-lstdc++"]
         with compilers.scratch_folder() as folder:
             (folder / "kernel.cpp").write_text(source.text, "utf-8")
-            compilers.run([self.find(), *_FLAGS, *includes, "kernel.cpp", *libraries, "-o", "kernel.so"], cwd=folder)
+            compilers.run([*command, *includes, "kernel.cpp", *libraries, "-o", "kernel.so"], cwd=folder)
             if not (folder / "kernel.so").is_file():
                 raise TileError("bisheng reported no error, but wrote no library")
             return Binary((folder / "kernel.so").read_bytes())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
+import re
 from pathlib import Path
 
 from tilecore.errors import TileError
@@ -12,6 +13,18 @@ from tilecore.errors import TileError
 #: tilecore's own prelude, and its support for the simulation and the header check.
 OWN = Path(__file__).parents[1] / "include"
 _USUAL_TOOLKIT = "/usr/local/Ascend/ascend-toolkit/latest"
+_REMEDY = (
+    "Set PTO_INCLUDE_DIR to the `include` folder of a checkout of https://github.com/hw-native-sys/pto-isa, or "
+    "ASCEND_HOME_PATH to a CANN toolkit that has such headers. tilecore is tested with those from 19 March 2026 "
+    "(version 9.0.0; for the simulation, from 19 May) to 21 August 2026 (9.1.0). CANN 8.5's are too old."
+)
+#: The headers state no version, so they are known by what they declare. Of all that kernels use, these came last.
+_INSTRUCTIONS = {
+    "TASSIGN<Address>": r"template <[^>]*size_t \w+,[^>]*>[^{};]*\bTASSIGN\(",
+    "TSEL with a scratch tile": r"\bTSEL\((?:[^,(){};]*,){5}",
+}
+#: Older simulations assert that a slice reaches the end of its tile, and copy that far.
+_WHOLE_SLICES_ONLY = r"idxRow == dst\.GetValidRow"
 
 
 def toolkit() -> Path:
@@ -22,11 +35,24 @@ def pto() -> Path:
     """The folder that holds `pto/pto-inst.hpp`."""
     folder = Path(os.environ.get("PTO_INCLUDE_DIR") or toolkit() / "include").absolute()
     if not (folder / "pto/pto-inst.hpp").is_file():
-        raise TileError(
-            f"Huawei's PTO headers are not in {folder}. Set PTO_INCLUDE_DIR to the folder that holds "
-            "pto/pto-inst.hpp, or ASCEND_HOME_PATH to a CANN toolkit of release 8.5 or later."
-        )
+        raise TileError(f"Huawei's PTO headers are not in {folder}, which has no pto/pto-inst.hpp. {_REMEDY}")
     return folder
+
+
+@functools.cache
+def _holds(folder: Path, pattern: str, names: str = "*.hpp") -> bool:
+    """Whether the text of any header of these names matches. The common headers are read first."""
+    paths = sorted(folder.rglob(names), key=lambda path: path.parent.name != "common")
+    return any(re.search(pattern, path.read_text("utf-8", "replace")) for path in paths)
+
+
+def require_recent(*, simulation: bool = False) -> None:
+    """Refuse headers that are too old for the generated text, and say what they lack."""
+    missing = [name for name, pattern in _INSTRUCTIONS.items() if not _holds(pto() / "pto", pattern)]
+    if simulation and _holds(pto() / "pto/cpu", _WHOLE_SLICES_ONLY, "TExtract.hpp"):
+        missing.append("a simulation of TEXTRACT for any slice")
+    if missing:
+        raise TileError(f"the PTO headers in {pto()} are too old: they lack {' and '.join(missing)}. {_REMEDY}")
 
 
 @functools.cache
