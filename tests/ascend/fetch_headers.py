@@ -21,7 +21,7 @@ WITHIN_WHEEL = "tilelang/3rdparty/pto-isa/include/"
 FOLDER = Path(__file__).resolve().parents[2] / ".cache" / "pto" / SHA256[:12]
 COMMITS = {
     "oldest": "c61977bd50d7fd6688a834c9df51c57104e2ccd0",
-    "oldest to simulate": "82428b48d5bd23f944a7ebe3210deef77faa1ee7",
+    "oldest to simulate": "3487e18ee933bcc4a5c5a60d45bd16032d96e6d3",
     "newest": "3186c381bd49e1164092e67ff1b3564302754e76",
 }
 

@@ -3,6 +3,7 @@
 import re
 import subprocess
 
+import attrs
 import numpy as np
 import pytest
 from ascend_kit import DEVICE, RECENT_DECLARATIONS, SIMULATION, agree, needs_clang, softmax
@@ -13,6 +14,8 @@ import tilecore.language as T
 from tilecore import testing
 from tilecore.options import CompileOptions
 from tilecore.testing.programs import CASES
+from tilecore_ascend.sim import runtime
+from tilecore_ascend.sim.toolchain import HostCompiler
 from tilecore_ascend.toolchains import headers
 from tilecore_ascend.toolchains.header_check import CLANG, HeaderCheck
 
@@ -111,7 +114,19 @@ def test_the_hosts_compilers_get_the_preprocessors_flags_and_name_the_rest(pto, 
         tilecore.compile(softmax(), target=target, pass_configs=configs, compile_flags=flags)
 
 
-def test_the_simulation_builds_where_the_headers_name_the_events_as_later_ones_do(pto):
-    macros = [f"-DEVENT_ID{event}={event}" for event in range(1, 8)]
-    flags = ["-std=c++2b", "-D__CPU_SIM", "-w", "-fsyntax-only", f"-I{headers.pto()}", *macros]
-    subprocess.run(["c++", *flags, "-xc++", headers.OWN / "tilecore_pto.h"], check=True, timeout=120)
+def test_the_simulation_builds_with_what_other_releases_define_and_include(pto):
+    """Those of August 2026 name the events, and some of May use `std::format_to`."""
+    text = "".join(f"#define EVENT_ID{event} {event}\n" for event in range(1, 8))
+    text += '#include <format>\nusing std::format_to;\n#include "tilecore_pto.h"\n'
+    includes = [f"-I{folder}" for folder in (headers.OWN / "standard", headers.OWN, headers.pto())]
+    command = ["c++", "-std=c++2b", "-D__CPU_SIM", "-w", "-fsyntax-only", *includes, "-xc++", "-"]
+    subprocess.run(command, input=text, text=True, check=True, timeout=120)
+
+
+def test_no_block_is_left_out_where_a_launch_has_one_vector_core_to_a_block(pto):
+    """So it has under `--cce-aicore-arch=dav-c220-vec`."""
+    kernel, x = tilecore.compile(softmax(), -1, SIMULATION), np.zeros((8, 512), "float32")
+    source = kernel.artifact.source
+    text = source.text.replace("tc::on_vector()", "tc::sim::core == 1").replace("get_subblockdim()", "1")
+    binary = HostCompiler().build(attrs.evolve(source, text=text), kernel.recipe.ctx)
+    assert (runtime.load(attrs.evolve(kernel.artifact, binary=binary))(x) == 1 / 512).all()

@@ -96,7 +96,9 @@ class _LaunchPrinter(Printer):
         macro, condition = _GUARDS[program.core]
         worker, workers = "get_block_idx()", "cores"
         if not any(isinstance(other, isa.OnCore) and other.core is Core.CUBE for other in self.launch.body):
-            condition, worker, workers = "tc::on_vector()", "get_block_idx() * 2 + get_subblockid()", "cores * 2"
+            # A block has two vector cores, or one if the library is built for vector cores alone.
+            condition, workers = "tc::on_vector()", "cores * get_subblockdim()"
+            worker = "get_block_idx() * get_subblockdim() + get_subblockid()"
         assert self.launch.resident is not None
         self.lines.append(Line(f"#if {macro}", self.loc))
         with self.block(f"if ({condition})"):

@@ -126,6 +126,9 @@ enum { EVENT_ID1 = 1, EVENT_ID2, EVENT_ID3, EVENT_ID4, EVENT_ID5, EVENT_ID6, EVE
 
 #define TC_ON(pipe, function, ...) (TC_HERE, tc::sim::record(pipe, __VA_ARGS__), function(__VA_ARGS__))
 #define TC_SCRATCH(function, ...) (TC_HERE, tc::sim::record_with_scratch(PIPE_V, __VA_ARGS__), function(__VA_ARGS__))
+// Older headers simulate only the form that takes no scratch tile.
+#define TC_BY_ROWS(function, dst, a, b, scratch) \
+  (TC_HERE, tc::sim::record_with_scratch(PIPE_V, dst, a, b, scratch), function(dst, a, b))
 #define TC_STORE_PIPE (tc::on_cube() ? PIPE_FIX : PIPE_MTE3)
 #define TLOAD(...) TC_ON(PIPE_MTE2, tc::sim::load, __VA_ARGS__)
 #define TSTORE(...) TC_ON(TC_STORE_PIPE, tc::sim::store<false>, __VA_ARGS__)
@@ -154,10 +157,10 @@ enum { EVENT_ID1 = 1, EVENT_ID2, EVENT_ID3, EVENT_ID4, EVENT_ID5, EVENT_ID6, EVE
 #define TSQRT(...) TC_ON(PIPE_V, pto::TSQRT, __VA_ARGS__)
 #define TCVT(...) TC_ON(PIPE_V, pto::TCVT, __VA_ARGS__)
 #define TROWEXPAND(...) TC_ON(PIPE_V, pto::TROWEXPAND, __VA_ARGS__)
-#define TROWEXPANDADD(...) TC_SCRATCH(pto::TROWEXPANDADD, __VA_ARGS__)
-#define TROWEXPANDSUB(...) TC_SCRATCH(pto::TROWEXPANDSUB, __VA_ARGS__)
-#define TROWEXPANDMUL(...) TC_SCRATCH(pto::TROWEXPANDMUL, __VA_ARGS__)
-#define TROWEXPANDDIV(...) TC_SCRATCH(pto::TROWEXPANDDIV, __VA_ARGS__)
+#define TROWEXPANDADD(...) TC_BY_ROWS(pto::TROWEXPANDADD, __VA_ARGS__)
+#define TROWEXPANDSUB(...) TC_BY_ROWS(pto::TROWEXPANDSUB, __VA_ARGS__)
+#define TROWEXPANDMUL(...) TC_BY_ROWS(pto::TROWEXPANDMUL, __VA_ARGS__)
+#define TROWEXPANDDIV(...) TC_BY_ROWS(pto::TROWEXPANDDIV, __VA_ARGS__)
 #define TCOLEXPAND(...) TC_ON(PIPE_V, pto::TCOLEXPAND, __VA_ARGS__)
 #define TCOLSUM(...) TC_ON(PIPE_V, pto::TCOLSUM, __VA_ARGS__)
 #define TCOLMAX(...) TC_ON(PIPE_V, pto::TCOLMAX, __VA_ARGS__)

@@ -39,7 +39,7 @@ class HostCompiler:
         headers.require_recent(simulation=True)
         compiler, flags = self._find(), self.flags(ctx)
         version = compilers.version(compiler)
-        includes = [f"-I{each}" for each in (headers.OWN / "asserting", headers.OWN, headers.pto())]
+        includes = [f"-I{each}" for each in (headers.OWN / "standard", headers.OWN, headers.pto())]
         command = [compiler, *flags, *includes]
 
         def precompile(folder: Path) -> None:

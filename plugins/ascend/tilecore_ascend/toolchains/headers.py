@@ -16,7 +16,7 @@ _USUAL_TOOLKIT = "/usr/local/Ascend/ascend-toolkit/latest"
 _REMEDY = (
     "Set PTO_INCLUDE_DIR to the `include` folder of a checkout of https://github.com/hw-native-sys/pto-isa, or "
     "ASCEND_HOME_PATH to a CANN toolkit that has such headers. tilecore is tested with those from 19 March 2026 "
-    "(version 9.0.0; for the simulation, from 19 May) to 21 August 2026 (9.1.0). CANN 8.5's are too old."
+    "(version 9.0.0; for the simulation, from 14 May) to 21 August 2026 (9.1.0). CANN 8.5's are too old."
 )
 #: The headers state no version, so they are known by what they declare. Of all that kernels use, these came last.
 _INSTRUCTIONS = {
