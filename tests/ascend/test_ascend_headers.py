@@ -130,3 +130,9 @@ def test_no_block_is_left_out_where_a_launch_has_one_vector_core_to_a_block(pto)
     text = source.text.replace("tc::on_vector()", "tc::sim::core == 1").replace("get_subblockdim()", "1")
     binary = HostCompiler().build(attrs.evolve(source, text=text), kernel.recipe.ctx)
     assert (runtime.load(attrs.evolve(kernel.artifact, binary=binary))(x) == 1 / 512).all()
+
+
+def test_headers_of_an_unknown_form_are_left_to_the_compiler(toolkit):
+    for path in toolkit.header.parent.glob("*.hpp"):
+        path.write_text("")
+    assert tilecore.compile(softmax(), target=DEVICE).binary

@@ -76,3 +76,11 @@ def test_another_build_of_one_release_has_another_identity(machine):
     with open(toolkit.nvrtc().path, "w") as file:
         file.write("release 31")
     assert Nvrtc().identity() != before
+
+
+def test_headers_that_the_wheels_lack_come_from_elsewhere(machine, monkeypatch, tmp_path):
+    machine([13], 13)
+    (near := tmp_path / "nvidia/cu13/include").mkdir()
+    (near / "cuda_fp16.h").touch()
+    monkeypatch.setattr("cuda.pathfinder.find_nvidia_header_directory", {"cudart": "/a", "cccl": "/b"}.get)
+    assert toolkit.headers() == [str(near), "/b"]

@@ -23,6 +23,7 @@ _INSTRUCTIONS = {
     "TASSIGN<Address>": r"template <[^>]*size_t \w+,[^>]*>[^{};]*\bTASSIGN\(",
     "TSEL with a scratch tile": r"\bTSEL\((?:[^,(){};]*,){5}",
 }
+_IN_EVERY_RELEASE = r"\bTASSIGN\("
 #: Older simulations assert that a slice reaches the end of its tile, and copy that far.
 _WHOLE_SLICES_ONLY = r"idxRow == dst\.GetValidRow"
 
@@ -49,6 +50,8 @@ def _holds(folder: Path, pattern: str, names: str = "*.hpp") -> bool:
 def require_recent(*, simulation: bool = False) -> None:
     """Refuse headers that are too old for the generated text, and say what they lack."""
     missing = [name for name, pattern in _INSTRUCTIONS.items() if not _holds(pto() / "pto", pattern)]
+    if missing and not _holds(pto() / "pto", _IN_EVERY_RELEASE):
+        return  # Headers of a form that we do not know are the compiler's to judge.
     if simulation and _holds(pto() / "pto/cpu", _WHOLE_SLICES_ONLY, "TExtract.hpp"):
         missing.append("a simulation of TEXTRACT for any slice")
     if missing:

@@ -23,6 +23,8 @@ _IN_WHEELS = ("cu13/lib", "cuda_nvrtc/lib", "nvjitlink/lib")
 _IN_SYSTEM = ("/usr/local/cuda/lib64", "/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu", "/usr/lib64")
 #: Where headers lie, from NVRTC's folder: in CUDA 13's wheels and toolkits, and in CUDA 12's wheels.
 _HEADERS = ("../include", "../include/cccl", *(f"../../cuda_{part}/include" for part in ("runtime", "cccl", "nvcc")))
+#: The parts of the headers, which are installed one by one, and a header of each. torch brings only the first.
+_PARTS = {"cudart": "cuda_fp16.h", "cccl": "cuda/std/utility", "nvcc": "crt/host_defines.h"}
 _VARIABLE = "TILECORE_CUDA_VERSION"
 
 
@@ -115,10 +117,12 @@ def linker_builds() -> str:
 
 
 def headers() -> list[str]:
-    """The folders of CUDA's headers: those installed with NVRTC, or else any."""
-    folders = [os.path.normpath(os.path.join(os.path.dirname(nvrtc().path), place)) for place in _HEADERS]
-    if any(os.path.isfile(os.path.join(folder, "cuda_fp16.h")) for folder in folders):
-        return [folder for folder in folders if os.path.isdir(folder)]
-    from cuda.pathfinder import find_nvidia_header_directory
+    """The folders of CUDA's headers: those installed with NVRTC, and then any that hold a part that is not among them."""
+    near = (os.path.normpath(os.path.join(os.path.dirname(nvrtc().path), place)) for place in _HEADERS)
+    folders = [folder for folder in near if os.path.isdir(folder)]
+    for part, header in _PARTS.items():
+        if not any(os.path.isfile(os.path.join(folder, header)) for folder in folders):
+            from cuda.pathfinder import find_nvidia_header_directory
 
-    return [folder for part in ("cudart", "cccl", "nvcc") if (folder := find_nvidia_header_directory(part))]
+            folders += filter(None, [find_nvidia_header_directory(part)])
+    return folders
