@@ -11,7 +11,7 @@ from typing import Any
 import tilecore.language as T
 from tilecore import ir
 from tilecore.errors import TileError, UnsupportedError
-from tilecore.ir import WARP, build
+from tilecore.ir import WARP, build, visit
 from tilecore.language import intrinsic, loops
 from tilecore.language.builder import current
 from tilecore.options import CompileOptions, PassConfigKey
@@ -131,11 +131,22 @@ class comm_reducer:
         self.combine = combiner
 
 
+@contextlib.contextmanager
+def _async_scope() -> Iterator[None]:
+    """Note the counters of the loops within, whose loads a backend may then start early."""
+    before = len(stmts := current().block.stmts)
+    yield
+    counters = (loop.var for loop in visit.find(stmts[before:], ir.For))
+    intrinsic.launch().memory.setdefault("async_scope", set()).update(counters)
+
+
 def attr(node: Any, attr_key: str, value: Any) -> contextlib.AbstractContextManager[None]:
     if attr_key == "reduce_scope":
         intrinsic.launch().memory[comm_reducer] = node  # it may also stand alone, for the rest of the body
         return contextlib.nullcontext()
-    if attr_key == "async_scope" or attr_key.startswith("pragma_unroll"):
+    if attr_key == "async_scope":
+        return _async_scope()
+    if attr_key.startswith("pragma_unroll"):
         return contextlib.nullcontext()
     raise UnsupportedError(f"T.attr with the key {attr_key!r} is not supported on any target")
 

@@ -11,6 +11,7 @@ from tilecore.ir import build, visit
 from tilecore.ir.dtypes import INT32
 from tilecore.language.intrinsic import Array, address, allocate, emit, expr, integer, launch
 from tilecore_cuda import isa
+from tilecore_cuda.language.async_scope import start_early
 
 _MOST_ARRIVALS = (1 << 20) - 1
 
@@ -89,6 +90,8 @@ def mbarrier_wait_parity(mbarrier: Any, parity: Any) -> None:
 
 def cp_async_barrier_noinc(barrier: Any) -> None:
     """Count one arrival for each thread that gets here, once its asynchronous loads so far have landed."""
+    if start_early not in launch().finishers:
+        launch().finishers.append(start_early)
     emit(isa.BarrierArriveAfterLoads(mbarrier_at(barrier)))
 
 

@@ -117,7 +117,7 @@ def linker_builds() -> str:
 
 
 def headers() -> list[str]:
-    """The folders of CUDA's headers: those installed with NVRTC, and then any that hold a part that is not among them."""
+    """The folders of CUDA's headers: those installed with NVRTC, and then any that hold a missing part."""
     near = (os.path.normpath(os.path.join(os.path.dirname(nvrtc().path), place)) for place in _HEADERS)
     folders = [folder for folder in near if os.path.isdir(folder)]
     for part, header in _PARTS.items():
