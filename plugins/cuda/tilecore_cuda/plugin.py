@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tilecore.backend import Generator, Runtime, TargetKind, Toolchain
 from tilecore.context import Option, Pass, PassContext, Target
 from tilecore.device import Device
+from tilecore.errors import TileError
 from tilecore.hooks import hookimpl
 from tilecore_cuda import options, runtime
 from tilecore_cuda.chip import Chip
@@ -38,6 +40,23 @@ def _in_full(arch: str) -> str:
     return Chip.of("sm_90a" if arch == "sm_90" else arch).arch
 
 
+def _is_usable() -> bool:
+    """Whether "cuda" can be the default target. A GPU that is there, but is of no use, gets a warning that says why."""
+    from tilecore_cuda.runtime import driver
+
+    if not driver.is_meant_for_use():
+        return False
+    from tilecore_cuda.toolchains import toolkit
+
+    try:
+        _in_full(runtime.device_arch())
+        toolkit.check_driver()
+    except TileError as error:
+        warnings.warn(f"this machine's NVIDIA GPU is not the default target: {error}", RuntimeWarning, stacklevel=1)
+        return False
+    return runtime.is_usable()
+
+
 def _device_options(arch: str) -> dict[str, Any]:
     count = runtime.multiprocessors(arch)
     return {} if count in (None, options.MULTIPROCESSORS.default) else {options.MULTIPROCESSORS.key: count}
@@ -51,7 +70,7 @@ def tilecore_targets() -> Iterable[TargetKind]:
         lambda arch: _in_full(arch or runtime.device_arch()),
         devices=(_DLPACK_CUDA, _DLPACK_MANAGED),
         priority=2,
-        is_usable=runtime.is_usable,
+        is_usable=_is_usable,
         simulator=_SIMULATOR,
         device_options=_device_options,
     )

@@ -40,7 +40,14 @@ def everything_on(dtype, outputs):
     return x, body
 
 
-@pytest.mark.parametrize(("arch", "dtype"), [*(("sm_90a", t) for t in TYPES), *(("sm_80", t) for t in OLDER)])
+@pytest.mark.parametrize(
+    ("arch", "dtype"),
+    [
+        *(("sm_90a", t) for t in TYPES),
+        *(("sm_80", t) for t in OLDER),
+        *(("sm_75", DTYPES[name]) for name in ("bfloat16", "float16", "float32")),
+    ],
+)
 def test_every_operation_compiles(arch, dtype):
     outputs = {result: tensor(f"Y_{result}", 4096, result) for result in TYPES}
     x, body = everything_on(dtype, outputs)

@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import os
 import struct
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from unittest import mock
@@ -19,6 +20,7 @@ from tilecore.backend import Artifact, Binary, Source
 from tilecore.context import Target
 from tilecore.errors import ArgumentError, TileError
 from tilecore.ir import build
+from tilecore.targets import resolve_target
 from tilecore_cuda import runtime
 from tilecore_cuda.isa import TensorMap
 from tilecore_cuda.plan import LaunchPlan
@@ -50,6 +52,18 @@ def the_device_is_usable_and_knows_its_architecture():
     assert runtime.is_usable() and runtime.device_arch() == "sm_90a"
     with contexts.using(1):
         assert runtime.device_arch() == "sm_80"
+
+
+def a_gpu_that_is_of_no_use_leaves_the_cpu_as_the_default_and_says_why():
+    with mock.patch.dict(os.environ, TILECORE_TARGET=""):
+        assert resolve_target().kind == "cuda"
+        obstacles = {
+            "does not compile for the architecture 'sm_70'": {"device_arch": lambda: "sm_70"},
+            "older than CUDA 12": {"version": lambda: 11080, "start": driver.start.__wrapped__},
+        }
+        for reason, changes in obstacles.items():
+            with mock.patch.multiple(driver, **changes), pytest.warns(RuntimeWarning, match=reason):
+                assert resolve_target().kind == "cpu"
 
 
 def the_scratch_of_foreign_arrays_is_taken_and_freed_in_their_stream():
@@ -313,6 +327,7 @@ def process(tmp_path_factory):
     "case",
     [
         the_device_is_usable_and_knows_its_architecture,
+        a_gpu_that_is_of_no_use_leaves_the_cpu_as_the_default_and_says_why,
         a_launch_gets_its_grid_arguments_and_stream,
         launch_attributes_and_residency_reach_the_driver,
         a_launch_is_skipped_by_its_condition_or_an_empty_grid,

@@ -83,10 +83,8 @@ def operand_types(gemm: Gemm, ctx: PassContext) -> tuple[DType, DType] | None:
     a, b, c = (tile.buffer.dtype for tile in (gemm.a, gemm.b, gemm.c))
     if a in _FP8 and b in _FP8 and c in ("float16", "float32"):
         return (a, b) if chip(ctx).number >= 89 and c == "float32" else (FLOAT16, FLOAT16)
-    floats = a == b and (a, c) in (
-        ("float16", "float16"),
-        *((x, "float32") for x in ("float16", "bfloat16", "float32")),
-    )
+    into_float32 = ("float16", "bfloat16", "float32") if chip(ctx).number >= 80 else ("float16",)
+    floats = a == b and ((a, c) == ("float16", "float16") or (a in into_float32 and c == "float32"))
     return (a, b) if floats or (a in _BYTES and b in _BYTES and c == "int32") else None
 
 

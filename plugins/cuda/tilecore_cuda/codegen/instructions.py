@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tilecore.errors import InternalError, UnsupportedError
 from tilecore.ir import WARP, Address, Arrive, Commit, DType, Expr, Stmt, Wait, build, static
 from tilecore.ir.dtypes import FLOAT32, INT32
 from tilecore_cuda import isa
+from tilecore_cuda.chip import chip
 from tilecore_cuda.codegen.scalars import CTYPES, convert, ptx_type
 from tilecore_cuda.codegen.writer import Writer
 from tilecore_cuda.options import WATCHDOG
@@ -29,15 +30,6 @@ _COMMITS = {"load": "cp.async.commit_group", "store": "cp.async.bulk.commit_grou
 _COMMITS["mma"] = "wgmma.commit_group.sync.aligned"
 _WAITS = {"load": "cp.async.wait_group", "store": "cp.async.bulk.wait_group.read"}
 _WAITS["mma"] = "wgmma.wait_group.sync.aligned"
-_SINCE_HOPPER = (
-    isa.BarrierExpect,
-    isa.ClusterBarrier,
-    isa.TmaLoad,
-    isa.TmaStore,
-    isa.WaitUntilStored,
-    isa.Wgmma,
-    isa.StoreToPeer,
-)
 _SWIZZLE_MODES = {0: 0, 128: 1, 64: 2, 32: 3}
 _LETTERS = {"u32": "r", "int": "r", "float": "f", "u16": "h"}
 
@@ -86,17 +78,6 @@ def _registers(out: Writer, address: Address, count: int, access: str = "", floa
     return Operand(ctype, out.pointer(address, ctype), count, access)
 
 
-def _least_arch(stmt: Stmt) -> int:
-    match stmt:
-        case isa.Mma(_, a) if a.buffer.dtype.is_float and a.buffer.dtype.bits == 8:
-            return 89
-        case Commit("store" | "mma") | Wait("store" | "mma") | isa.Fence("wgmma") | isa.MatrixMove(store=True):
-            return 90
-        case isa.BarrierArrive(_, expect, peer) if expect is not None or peer is not None:
-            return 90
-    return 90 if isinstance(stmt, _SINCE_HOPPER) else 80
-
-
 def is_idle(out: Writer, stmt: Stmt) -> bool:
     """Whether a statement only serves hardware that the target lacks."""
     if isinstance(stmt, isa.SetMaxRegisters):
@@ -108,9 +89,6 @@ def is_idle(out: Writer, stmt: Stmt) -> bool:
 def write_instruction(out: Writer, stmt: Stmt) -> None:
     if is_idle(out, stmt):
         return
-    if out.arithmetic.arch < (least := _least_arch(stmt)):
-        message = f"{type(stmt).__name__} needs sm_{least} or later, and the target is {out.ctx.target}"
-        raise UnsupportedError(message, stmt.loc)
     match stmt:
         case isa.CpAsync():
             _cp_async(out, stmt)
@@ -222,11 +200,29 @@ def _mma_types(dtypes: Iterable[DType]) -> list[str]:
 
 def _mma(out: Writer, stmt: isa.Mma) -> None:
     types = _mma_types(x.buffer.dtype for x in (stmt.acc, stmt.a, stmt.b))
-    shape = f"m16n8k{256 // stmt.a.buffer.dtype.bits}"
-    ptx = f"mma.sync.aligned.{shape}.row.col.{'.'.join(types)}.{types[0]} $d, $a, $b, $d;"
+    bits, form = stmt.a.buffer.dtype.bits, f"row.col.{'.'.join(types)}.{types[0]}"
     acc = _registers(out, stmt.acc, stmt.acc.buffer.dtype.bytes, "+", floats=True)
     a, b = _registers(out, stmt.a, 4), _registers(out, stmt.b, 2)
+    if out.arithmetic.arch >= 80:
+        ptx = f"mma.sync.aligned.m16n8k{256 // bits}.{form} $d, $a, $b, $d;"
+    else:
+        ptx = " ".join(_turing_mma(form, bits, acc.registers))
     _emit(out, f"mma_{'_'.join(types)}", ptx, memory=False, d=acc, a=a, b=b)
+
+
+def _turing_mma(form: str, bits: int, sums: int) -> Iterator[str]:
+    """The same product by sm_75's instructions, which take half of K and, for bytes, half of the rows.
+
+    A's registers hold the upper and the lower eight rows of K's first half, and then those of its second. `%0` is the
+    accumulator's first register, and A's and B's follow it.
+    """
+    for half in range(2):
+        upper, lower, b = sums + 2 * half, sums + 2 * half + 1, f"{{%{sums + 4 + half}}}"
+        if bits == 16:
+            yield f"mma.sync.aligned.m16n8k8.{form} $d, {{%{upper}, %{lower}}}, {b}, $d;"
+        else:
+            for a, d in (upper, "{%0, %1}"), (lower, "{%2, %3}"):
+                yield f"mma.sync.aligned.m8n8k16.{form} {d}, {{%{a}}}, {b}, {d};"
 
 
 def _descriptor(out: Writer, operand: isa.MatrixDescriptor) -> tuple[Operand, str]:
@@ -290,7 +286,8 @@ def _tma(out: Writer, stmt: isa.TmaLoad | isa.TmaStore) -> None:
             src=_shared(out, stmt.src),
         )
         return
-    opcode = f"cp.async.bulk.tensor.{rank}.shared::cluster.global.mbarrier::complete_tx::bytes"
+    space = "cluster" if stmt.multicast or chip(out.ctx).copies_across_clusters else "cta"
+    opcode = f"cp.async.bulk.tensor.{rank}.shared::{space}.global.mbarrier::complete_tx::bytes"
     operands = {"dst": _shared(out, stmt.dst), **box, "barrier": _shared(out, stmt.barrier)}
     if stmt.multicast:
         ptx = f"{opcode}.multicast::cluster [$dst], {tile}, [$barrier], $ranks;"

@@ -58,20 +58,40 @@ DEVICE f16 to_f16(float x) { f16 r; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(r) : "f"
 DEVICE f16 double_to_f16(double x) { f16 r; asm("cvt.rn.f16.f64 %0, %1;" : "=h"(r) : "d"(x)); return r; }
 
 DEVICE u32 pack_f16(float low, float high) {
+#if __CUDA_ARCH__ >= 800
   u32 r; asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(r) : "f"(low), "f"(high)); return r;
+#else
+  return to_f16(low) | (u32)to_f16(high) << 16;
+#endif
 }
 
 DEVICE float from_bf16(bf16 x) { return __uint_as_float((u32)x << 16); }
 
-DEVICE bf16 to_bf16(float x) { bf16 r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
+DEVICE bf16 to_bf16(float x) {
+#if __CUDA_ARCH__ >= 800
+  bf16 r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r;
+#else
+  const u32 bits = __float_as_uint(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+}
 
 DEVICE u32 pack_bf16(float low, float high) {
+#if __CUDA_ARCH__ >= 800
   u32 r; asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(r) : "f"(low), "f"(high)); return r;
+#else
+  return to_bf16(low) | (u32)to_bf16(high) << 16;
+#endif
 }
 
 // An inexact value, cut short with its last bit set, rounds to a narrower type as the exact one would.
 template <class T> DEVICE float round_to_odd(T exact, float truncated) {
   return __uint_as_float(__float_as_uint(truncated) | ((T)truncated != exact));
+}
+
+DEVICE float fma_to_odd(float a, float b, float c) {
+  const float below = __fmaf_rd(a, b, c);
+  return __float_as_uint(below) & 1 ? below : __fmaf_ru(a, b, c);
 }
 
 // Round to a float of `M` fraction bits, saturating at `largest`. The sum leaves the result in its low bits.
@@ -126,6 +146,10 @@ DEVICE e2m1 to_e2m1(float x) { return to_minifloat<1, 1, 3>(x, 6.f, 8); }
 DEVICE float from_e2m1(e2m1 x) { return from_f16((x & 8) << 12 | (x & 7) << 9) * 16384.f; }
 
 DEVICE u8 pack_e2m1(float low, float high) { return to_e2m1(low) | to_e2m1(high) << 4; }
+
+DEVICE float nan_minf(float a, float b) { return a != a || b != b ? a + b : fminf(a, b); }
+
+DEVICE float nan_maxf(float a, float b) { return a != a || b != b ? a + b : fmaxf(a, b); }
 
 DEVICE double nan_min(double a, double b) { return a != a || a < b ? a : b; }
 

@@ -19,6 +19,7 @@ from tilecore_cuda.codegen.scalars import CTYPES, Arithmetic
 from tilecore_cuda.codegen.statements import Statements
 from tilecore_cuda.codegen.writer import Writer, stored_type
 from tilecore_cuda.plan import LaunchPlan
+from tilecore_cuda.support import require_support
 from tilecore_passes.printing import Code, call, identifier
 
 _OPENING = "namespace tilecore {"
@@ -36,6 +37,7 @@ def generate(kernel: Kernel, ctx: PassContext) -> Source:
     externs = Externs([text for launch in kernel.launches for text in launch.sources], bool(ctx.libraries))
     functions, plans = [], []
     for number, launch in enumerate(kernel.launches):
+        require_support(launch, ctx)
         symbol = f"{identifier(kernel.name)}_kernel{number or ''}"
         text, plan = _function(Statements(kernel, launch, arithmetic, externs, ctx), symbol)
         functions.append(text)

@@ -168,7 +168,9 @@ class Arithmetic:
         if dtype.bits == 16:
             if name in ("neg", "abs"):
                 return wrap(infix(args[0], *(("^", Code("0x8000")) if name == "neg" else ("&", Code("0x7fff")))), dtype)
-            if name == "fma" or name in _EXTREMES:
+            if (name, dtype) == ("fma", BFLOAT16) and self.arch < 80:
+                return call("to_bf16", call("fma_to_odd", *(convert(arg, dtype, FLOAT32) for arg in args)))
+            if name == "fma" or (name in _EXTREMES and self.arch >= 80):
                 return self._instruction(_EXTREMES.get(name, "fma.rn"), args, dtype)
             plain = name.removeprefix("ieee_")
             if plain in ("add", "sub", "mul") and (dtype == FLOAT16 or self.arch >= 90):
@@ -185,8 +187,8 @@ class Arithmetic:
             return infix(args[0], OPERATORS[name], args[1])
         if name == "neg":
             return prefix("-", args[0])
-        if name in ("nan_min", "nan_max"):
-            return self._instruction(_EXTREMES[name], args, dtype) if dtype == FLOAT32 else call(name, *args)
+        if name in ("nan_min", "nan_max") and dtype == FLOAT32 and self.arch >= 80:
+            return self._instruction(_EXTREMES[name], args, dtype)
         if OPS[name].predicate:
             return coerce("bool", call(name, *args))
         return call(_MATH_NAMES.get(name, name) + ("f" if dtype == FLOAT32 else ""), *args)

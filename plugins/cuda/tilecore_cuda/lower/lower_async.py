@@ -7,6 +7,7 @@ import attrs
 from tilecore.context import PassContext, Phase
 from tilecore.ir import Async, Body, Commit, Kernel, Launch, Move, Scope, Stmt, Wait, visit
 from tilecore_cuda import isa
+from tilecore_cuda.chip import chip
 
 
 @attrs.frozen
@@ -19,7 +20,8 @@ class LowerAsync:
     before = ("guard-bounds",)
 
     def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
-        result, alignments = visit.map_launch_bodies(kernel, _lowered), dict(kernel.alignments)
+        has_cp_async, alignments = chip(ctx).number >= 80, dict(kernel.alignments)
+        result = visit.map_launch_bodies(kernel, lambda launch: _lowered(launch, has_cp_async))
         for copy in (copy for launch in kernel.launches for copy in visit.find(launch.body, isa.CpAsync)):
             if (root := copy.src.buffer.root) in kernel.params:
                 alignments[root] = max(alignments.get(root, 1), copy.nbytes)
@@ -34,11 +36,14 @@ def _start(stmt: Stmt) -> Stmt | None:
     return None
 
 
-def _lowered(launch: Launch) -> Body:
-    def unwrap(stmt: Stmt) -> Body | None:
-        if not isinstance(stmt, Async):
-            return None
-        return visit.rewrite(stmt.body, _start) if stmt.queue == "load" else stmt.body
+def _lowered(launch: Launch, has_cp_async: bool) -> Body:
+    def unwrap(stmt: Stmt) -> visit.Replacement:
+        match stmt:
+            case Async(queue, body):
+                return visit.rewrite(body, _start) if queue == "load" and has_cp_async else body
+            case isa.CpAsync(dst, src, nbytes, guard) if not has_cp_async and dst.buffer.dtype == src.buffer.dtype:
+                return Move(dst, src, nbytes * 8 // dst.buffer.dtype.bits, guard)
+        return None
 
     body = visit.rewrite(launch.body, unwrap)
     kinds = {type(stmt) for stmt in visit.walk(body)}
@@ -47,7 +52,7 @@ def _lowered(launch: Launch) -> Body:
     def tidy(stmt: Stmt) -> visit.Replacement:
         if isinstance(stmt, isa.WaitUntilStored) and not used["store"]:
             return ()
-        if isinstance(stmt, Commit | Wait) and not used[stmt.queue] and not launch.sources:
+        if isinstance(stmt, Commit | Wait) and not used[stmt.queue] and not (launch.sources and has_cp_async):
             return ()
         return Wait(stmt.queue, stmt.pending) if isinstance(stmt, Wait) else None
 

@@ -14,6 +14,8 @@ from typing import Any
 
 from tilecore.errors import TileError
 
+#: CUDA_ERROR_STUB_LIBRARY and CUDA_ERROR_NO_DEVICE.
+_NO_DEVICE = (34, 100)
 OLDEST = 12000  # the first release with libraries, which are loaded once for all contexts
 _NO_GPU = 'To run without a GPU, use the target "cpu" or "cuda-sim".'
 _HANDLE = c_uint64
@@ -123,6 +125,14 @@ def is_usable() -> bool:
     try:
         start()
         return bool(call("cuDeviceGetCount"))
+    except TileError:
+        return False
+
+
+def is_meant_for_use() -> bool:
+    """Whether there is a driver, and it does not simply report that it sees no device."""
+    try:
+        return version() < OLDEST or function("cuInit")(0) not in _NO_DEVICE
     except TileError:
         return False
 

@@ -13,6 +13,7 @@ from tilecore.analysis import Site, rewrite_at
 from tilecore.context import PassContext, Phase
 from tilecore.ir import Buffer, Copy, Decision, Kernel, Launch, Note, Stmt, Var, build, static, visit
 from tilecore.ir.simplify import Facts
+from tilecore_cuda.chip import chip
 from tilecore_cuda.nodes import MulticastCopy
 from tilecore_cuda.options import MULTIPROCESSORS, NO_MULTICAST
 from tilecore_cuda.schedule.grid import Rasterization, are_independent, are_of_equal_length, with_one_axis
@@ -51,7 +52,7 @@ class PairBlocks:
 def plan_multicast(kernel: Kernel, launch: Launch, loads: LoadPlan, ctx: PassContext) -> Multicast | None:
     """The axis along which the most bytes that straddle cache lines can be shared."""
     roots = {span.root for span in loads.spans if span.stages and isinstance(span.load, Copy) and _straddles(span.load)}
-    if ctx[NO_MULTICAST] or not roots:
+    if ctx[NO_MULTICAST] or not roots or not chip(ctx).copies_across_clusters:
         return None
     shared = {
         axis: spans for axis in launch.blocks if (spans := _shareable(kernel, launch, loads, ctx, roots, axis, 2))

@@ -13,7 +13,7 @@ from tilecore import ir
 from tilecore.errors import CheckError
 from tilecore.ir import WARP, Address, Launch, Scope, Stmt, visit
 from tilecore_cuda import isa
-from tilecore_cuda.chip import MOST_THREADS, Chip
+from tilecore_cuda.chip import LARGEST_CLUSTER, MOST_THREADS, Chip
 
 #: Whether a rule is kept, and the rule.
 _Rule = tuple[bool, str]
@@ -26,7 +26,6 @@ _BULK_REDUCTIONS = {
     **dict.fromkeys(("min", "max"), (*_WORDS, *_HALVES)),
     **dict.fromkeys(("bit_and", "bit_or", "bit_xor"), _WORDS),
 }
-_LARGEST_CLUSTER = 16
 
 
 def check_legality(launch: Launch, chip: Chip) -> None:
@@ -41,7 +40,7 @@ def check_legality(launch: Launch, chip: Chip) -> None:
 def _launch_rules(launch: Launch, chip: Chip) -> Iterator[_Rule]:
     yield launch.threads <= MOST_THREADS, f"a block has at most {MOST_THREADS} threads"
     yield launch.shared_bytes <= chip.shared_bytes, f"a block has at most {chip.shared_bytes} bytes of shared memory"
-    yield math.prod(launch.cluster) <= _LARGEST_CLUSTER, f"a cluster has at most {_LARGEST_CLUSTER} blocks"
+    yield math.prod(launch.cluster) <= LARGEST_CLUSTER, f"a cluster has at most {LARGEST_CLUSTER} blocks"
 
 
 def _lies_in(scope: Scope, *places: Address) -> _Rule:

@@ -1,0 +1,47 @@
+"""Which generations of GPU can run a lowered launch. Both generators ask, so the simulator refuses what a GPU would."""
+
+from __future__ import annotations
+
+import math
+
+from tilecore.context import PassContext
+from tilecore.errors import UnsupportedError
+from tilecore.ir import Commit, Launch, Stmt, Wait, visit
+from tilecore_cuda import isa
+from tilecore_cuda.chip import LARGEST_CLUSTER, chip
+
+_SINCE_HOPPER = (
+    isa.BarrierExpect,
+    isa.ClusterBarrier,
+    isa.TmaLoad,
+    isa.TmaStore,
+    isa.WaitUntilStored,
+    isa.Wgmma,
+    isa.StoreToPeer,
+)
+
+
+def _least_arch(stmt: Stmt) -> int:
+    match stmt:
+        case isa.Mma(_, a) if a.buffer.dtype.is_float and a.buffer.dtype != "float16":
+            return 89 if a.buffer.dtype.bits == 8 else 80
+        case Commit("store" | "mma") | Wait("store" | "mma") | isa.Fence("wgmma") | isa.MatrixMove(store=True):
+            return 90
+        case isa.BarrierArrive(_, expect, peer) if expect is not None or peer is not None:
+            return 90
+    if isinstance(stmt, _SINCE_HOPPER):
+        return 90
+    return 80 if isinstance(stmt, isa.CpAsync | isa.BarrierOp | Commit | Wait) else 0
+
+
+def require_support(launch: Launch, ctx: PassContext) -> None:
+    """Refuse a launch that needs a later generation than the target, or a cluster that none has."""
+    number, blocks = chip(ctx).number, math.prod(launch.cluster)
+    if blocks > LARGEST_CLUSTER:
+        raise UnsupportedError(f"a cluster has at most {LARGEST_CLUSTER} blocks, and this one has {blocks}", launch.loc)
+    if blocks > 1 and number < 90:
+        raise UnsupportedError(f"a cluster needs sm_90 or later, and the target is {ctx.target}", launch.loc)
+    for stmt in visit.walk(launch.body):
+        if number < (least := _least_arch(stmt)):
+            message = f"{type(stmt).__name__} needs sm_{least} or later, and the target is {ctx.target}"
+            raise UnsupportedError(message, stmt.loc or launch.loc)
