@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import functools
 import hashlib
 import math
 import os
@@ -22,6 +21,7 @@ from tilecore.tuning.workers import Failure, Worker
 
 _SETUP_TIMEOUT = 600.0  # for importing torch and receiving the inputs, which do not count against a candidate's timeout
 _loaded: list[Workload] = []  # in a bench's own process
+_shared: dict[Target, tuple[dict[str, str], Bench]] = {}  # in an executor's process, with the devices that each sees
 
 
 def _load(data: bytes) -> None:
@@ -80,7 +80,15 @@ class Bench:
         self._worker.close()
 
 
-_shared_bench = functools.cache(Bench)
+def _shared_bench(target: Target) -> Bench:
+    """A scheduler such as Ray names each task's devices in the environment, which a bench inherits as it starts."""
+    visible = {name: value for name, value in os.environ.items() if name.endswith("_VISIBLE_DEVICES")}
+    seen, bench = _shared.get(target, (None, None))
+    if bench is None or seen != visible:
+        if bench:
+            bench.close()  # another task may have been given its device
+        _shared[target] = visible, (bench := Bench(target))
+    return bench
 
 
 def run_trial(candidate: Candidate, workload: bytes, method: Method, timeout: float) -> Measurement | Failure:

@@ -1,5 +1,6 @@
 import itertools
 import json
+import os
 import pickle
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
@@ -10,7 +11,8 @@ from core.tuning.tunable import N, doubling
 import tilecore
 import tilecore.language as T
 from tilecore.device import Device
-from tilecore.tuning import AutoTuner, measuring, records, search, set_autotune_inputs
+from tilecore.targets import resolve_target
+from tilecore.tuning import AutoTuner, bench, measuring, records, search, set_autotune_inputs
 from tilecore.tuning.bench import Bench
 from tilecore.tuning.ray import RayExecutor
 from tilecore.tuning.workers import ProcessLost
@@ -202,6 +204,19 @@ def test_a_search_spreads_over_a_ray_cluster_and_knows_who_measured_what(cluster
     assert [trial.device[-9:] for trial in kernel.trials] == ["5 threads", "7 threads", "5 threads", ""]
     assert kernel.config == FAST
     assert "cannot be compared" in kernel.trials[1].skipped and "differs" in kernel.trials[3].skipped
+
+
+def test_an_executors_task_times_on_the_devices_that_it_was_given(monkeypatch):
+    monkeypatch.setattr(bench, "_shared", {})
+    seen = []
+    for devices in "0", "0", "3":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", devices)
+        worker = bench._shared_bench(resolve_target("cpu"))._worker
+        seen.append((worker.call(60, os.getenv, "CUDA_VISIBLE_DEVICES"), worker.call(60, os.getpid)))
+    worker.close()
+    assert seen[0] == seen[1] and [devices for devices, _ in seen] == ["0", "0", "3"]
+    with pytest.raises(ProcessLookupError):
+        os.kill(seen[0][1], 0)
 
 
 @pytest.mark.gpu
