@@ -55,7 +55,8 @@ def has_stand_ins(values: Iterable[Any]) -> bool:
 
 
 def is_dynamo_tracing() -> bool:
-    return "torch._dynamo" in sys.modules and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+    torch = sys.modules.get("torch")
+    return torch is not None and "torch._dynamo" in sys.modules and bool(torch.compiler.is_dynamo_compiling())
 
 
 def is_traced(args: tuple[Any, ...], named: dict[str, Any]) -> bool:

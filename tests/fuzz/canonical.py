@@ -29,15 +29,17 @@ class _Numbering(_Printer):
 
 def _with_products_unnamed(kernel):
     """A name makes an integer product wrap, so the canonical form has to keep it wherever the program put it."""
-    products = {}
+    products, loaded = {}, set()
 
     def rule(stmt):
         stmt = ir.visit.map_operands(stmt, lambda operand: ir.visit.substitute(operand, products))
         if isinstance(stmt, ir.Let) and stmt.value.dtype in INDEX_TYPES:
-            parts = ir.visit.subexpressions([stmt.value])
-            if any(isinstance(part, ir.Op) and part.name == "mul" and not part.pure for part in parts):
+            parts = [part for part in ir.visit.subexpressions([stmt.value]) if not part.pure or part.free & loaded]
+            if any(isinstance(part, ir.Op) and part.name == "mul" for part in parts):
                 products[stmt.var] = stmt.value
                 return []
+            if parts:
+                loaded.add(stmt.var)
         return [ir.visit.map_bodies(stmt, unnamed)]
 
     def unnamed(body):

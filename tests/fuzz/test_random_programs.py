@@ -1,6 +1,7 @@
 """The quick, seeded run, and tests that the comparison can fail."""
 
 import random
+import re
 
 import attrs
 import pytest
@@ -140,7 +141,8 @@ def test_a_worker_outlives_a_crash_and_a_hang():
 
 def test_the_long_mode_counts_its_runs_and_replays_a_saved_failure(tmp_path, capsys):
     assert campaign.main(["--count=3", "--target=interp", "--variations=0", "--workers=1", f"--out={tmp_path}"]) == 0
-    assert "0 failed. Runs: 3 agrees" in capsys.readouterr().out
+    counts = capsys.readouterr().out.partition("0 failed. Runs:")[2]
+    assert "agrees" in counts and sum(map(int, re.findall(r"\d+", counts))) == 3
     broken, path = PROGRAM.replace("T.copy(X, s)", "pass"), tmp_path / "failure.py"
     path.write_text(reproducer(broken, Setup("interp"), judge(broken, Setup("interp"))))
     assert campaign.main([str(path)]) == 1

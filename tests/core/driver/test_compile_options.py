@@ -1,13 +1,16 @@
 import concurrent.futures
 import sys
 
+import numpy as np
 import pytest
 import toy
 
 import tilecore
+import tilecore.language as T
 from tilecore import PassConfigKey as Key
 from tilecore.context import FAST_MATH
 from tilecore.options import CompileOptions
+from tilecore_native.calling import CALLS_BEFORE_NATIVE
 
 pytestmark = pytest.mark.usefixtures("site")
 
@@ -90,11 +93,19 @@ def test_a_wrong_option_is_refused(options, advice):
 
 
 def test_a_loaded_kernel_is_called_with_no_python_frame():
-    kernel, frames = tilecore.compile(toy.fill(), target="toy"), []
-    assert kernel(1, 2) == 2
+    """The test of whether torch has to see the call is in the native launcher too."""
+
+    @T.prim_func
+    def fill(X: T.Tensor((4,), "int32"), value: T.int32):
+        with T.Kernel(1):
+            T.fill(X, value)
+
+    kernel, x, frames = tilecore.compile(fill, target="cpu"), np.zeros(4, "int32"), []
+    for _ in range(CALLS_BEFORE_NATIVE):
+        kernel(x, 1)
     sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
     try:
-        result = kernel(4, 3)
+        kernel(x, 3)
     finally:
         sys.setprofile(None)
-    assert (result, frames) == (4, [])
+    assert (x.tolist(), frames) == ([3] * 4, [])
