@@ -1,4 +1,4 @@
-"""Which generations of GPU can run a lowered launch. Both generators ask, so the simulator refuses what a GPU would."""
+"""Which generations of GPU can run a lowered launch. The generator asks, for the simulator too."""
 
 from __future__ import annotations
 

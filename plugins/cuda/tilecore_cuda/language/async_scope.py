@@ -35,7 +35,8 @@ def _started(body: Body, permitted: Container[Var]) -> Body:
 
 def _awaited(span: Body, permitted: Container[Var]) -> Body:
     """Make the loads asynchronous, unless something among them could tell."""
-    loads = {loop.var: _tiles(loop) for loop in visit.find(span, For) if loop.var in permitted and _tiles(loop)}
+    loops = (loop for loop in visit.find(span, For) if loop.var in permitted)
+    loads = {loop.var: filled for loop in loops if (filled := _tiles(loop))}
     tiles = {tile for each in loads.values() for tile in each}
     rest = visit.rewrite(span, lambda stmt: () if isinstance(stmt, For) and stmt.var in loads else None)
     for effect in visit.effects(rest):
