@@ -14,10 +14,10 @@ class Contender:
     arch: str
     options: tuple[tuple[str, object], ...] = ()
     without: tuple[str, ...] = ()
+    label: str = ""
 
     def __str__(self):
-        changes = [f"{key}={value}" for key, value in self.options] + [f"-{name}" for name in self.without]
-        return " ".join(changes) or self.compiler
+        return self.label or self.compiler
 
     def compile(self, row, config):
         package = importlib.import_module(self.compiler)
@@ -26,6 +26,19 @@ class Contender:
         for name in self.without:
             options["pipeline"] = (options.get("pipeline") or package.Pipeline.default(options["target"])).without(name)
         return package.compile(ROWS[row].program(self.compiler, config), **options)
+
+
+def imitating(generation, arch, peers):
+    """Contenders on a GPU of `arch` that keep to the instructions of a generation with no `wgmma`.
+
+    tilecore plans for that generation, so its shared memory is the limit. A peer has no such limit, and runs both with
+    and without TMA and producer warps.
+    """
+    no_wgmma = (("tl.disable_wgmma", True),)
+    no_tma = (*no_wgmma, ("tl.disable_tma_lower", True), ("tl.disable_warp_specialized", True))
+    ours = Contender("tilecore", generation, (("tilecore.cuda.binary_arch", arch),))
+    ways = (("", no_wgmma), ("-tma", no_tma))
+    return [ours, *(Contender(peer, arch, options, label=peer + mark) for peer in peers for mark, options in ways)]
 
 
 def precompile(contender, row, config):

@@ -2,6 +2,7 @@
 
     python benchmarks/gpu.py --peers tilelang,triton
     python benchmarks/gpu.py --suite everyday --suite model --peers tilelang --rounds 3
+    python benchmarks/gpu.py --suite consumer --imitate sm_120 --peers tilelang
     python benchmarks/gpu.py --only 'attention|example' --all
     python benchmarks/gpu.py --only matmul --set tl.disable_wgmma=true --without merge-shared-memory
 
@@ -17,8 +18,9 @@ import contextlib
 import json
 import re
 import statistics
+from dataclasses import replace
 
-from contenders import Contender, in_worker, precompile
+from contenders import Contender, imitating, in_worker, precompile
 from pool import process_pool
 from suites import ROWS, SUITE_OF, SUITES
 
@@ -37,6 +39,7 @@ def parse_arguments():
     add("--peers", default="", metavar="NAMES", help="any of tilelang,triton")
     add("--set", action="append", default=[], metavar="KEY=JSON,...", help="also time tilecore with these options")
     add("--without", action="append", default=[], metavar="PASS,...", help="also time it without these passes")
+    add("--imitate", metavar="ARCH", help="run the code that a GPU without wgmma would get, such as sm_120")
     add("--configs", type=int, metavar="N", help="try only a row's first N configurations")
     add("--rounds", type=int, default=7, metavar="N", help="how many turns each contender is timed for")
     add("--all", action="store_true", help="show every configuration, and not only the best")
@@ -52,11 +55,15 @@ def parse_arguments():
 def choose_contenders(args, peers):
     arch = args.compile_only or resolve_target("cuda").arch
     settings = [[pair.split("=") for pair in text.split(",")] for text in args.set]
+    peers = [peer for peer in peers if peer != "triton"]
+    as_they_are = [Contender(compiler, arch) for compiler in ("tilecore", *peers)]
+    ours, *theirs = imitating(args.imitate, arch, peers) if args.imitate else as_they_are
+    options = [(*ours.options, *((key, json.loads(text)) for key, text in pairs)) for pairs in settings]
     return [
-        Contender("tilecore", arch),
-        *(Contender("tilecore", arch, tuple((key, json.loads(text)) for key, text in pairs)) for pairs in settings),
-        *(Contender("tilecore", arch, without=tuple(text.split(","))) for text in args.without),
-        *(Contender(peer, arch) for peer in peers if peer != "triton"),
+        ours,
+        *(replace(ours, options=each, label=text) for each, text in zip(options, args.set, strict=True)),
+        *(replace(ours, without=tuple(text.split(",")), label=f"-{text}") for text in args.without),
+        *theirs,
     ]
 
 
@@ -72,7 +79,7 @@ def show(name, times, figures, flops, moved, baseline, everything):
             rate = f"{flops / us / 1e6:.0f} TFLOP/s" if flops else f"{moved / us / 1e6:.2f} TB/s"
             rate = "host time" if name == "launch" else "" if ROWS[name].is_example else rate
             detail = f"{config or ''} {summary(figures.get((who, config), {}))}"
-            print(f"{name:32}{who:10}{us:9.1f} us {rate:>12} {standard / us:6.2f}x  {detail}".rstrip(), flush=True)
+            print(f"{name:36}{who:13}{us:9.1f} us {rate:>12} {standard / us:6.2f}x  {detail}".rstrip(), flush=True)
     return best
 
 
@@ -103,7 +110,7 @@ def run_row(name, compiled, worker, args, peers):
     entries, best = [key for key, each in compiled.items() if "error" not in each], {}
     if args.compile_only:
         for who, config in entries:
-            print(f"{name:32}{who!s:10}{config} {summary(compiled[who, config])}", flush=True)
+            print(f"{name:36}{who!s:13}{config} {summary(compiled[who, config])}", flush=True)
         return best, faults
     try:
         faults += admit(name, entries, worker, args.timeout)
@@ -178,7 +185,7 @@ def main():
     if args.json:
         with open(args.json, "w") as file:
             json.dump({"device": device, "results": results, "faults": faults}, file, indent=1)
-    if any(who not in peers for who, *_ in faults):
+    if any(who.partition("-")[0] not in peers for who, *_ in faults):
         raise SystemExit("tilecore crashed or gave a wrong result")
 
 

@@ -116,5 +116,5 @@ def finish(rounds):
     if race.name == "launch":
         times = host_us(race.launchers, rounds)
     else:
-        times = device_us(race.launchers, rounds, lead=SUITE_OF[race.name] != "headline")
+        times = device_us(race.launchers, rounds, lead=SUITE_OF[race.name] in ("everyday", "model"))
     return times, race.work.flops, race.work.moved or sum(tensor.nbytes for tensor in race.work.tensors)

@@ -2,7 +2,9 @@
 
 import importlib
 
-SUITES = {suite: importlib.import_module(f"{suite}.rows").ROWS for suite in ("headline", "everyday", "model")}
+SUITES = {
+    suite: importlib.import_module(f"{suite}.rows").ROWS for suite in ("headline", "everyday", "model", "consumer")
+}
 ROWS = {name: row for rows in SUITES.values() for name, row in rows.items()}
 SUITE_OF = {name: suite for suite, rows in SUITES.items() for name in rows}
 

@@ -25,6 +25,9 @@ SPLIT_K = Option(
     "tilecore.cuda.split_k", 0, "Into how many parts to split the last wave's loops over K: 1 for none, 0 to choose."
 )
 MULTIPROCESSORS = Option("tilecore.cuda.multiprocessors", 132, "How many multiprocessors to plan for.")
+BINARY_ARCH = Option(
+    "tilecore.cuda.binary_arch", "", "Build the target's code for this architecture, to try it on another GPU."
+)
 WATCHDOG = Option("tilecore.cuda.watchdog", False, "Make a wait at an mbarrier trap after some seconds, not hang.")
 REGISTER_USAGE_LEVEL = Option(
     "tl.ptxas_register_usage_level", 5, "From 0 to 10: how freely ptxas spends registers on optimisation."
@@ -52,6 +55,7 @@ ALL = (
     NO_IF_CONVERSION,
     SPLIT_K,
     MULTIPROCESSORS,
+    BINARY_ARCH,
     WATCHDOG,
     REGISTER_USAGE_LEVEL,
 )

@@ -80,10 +80,8 @@ def _registers(out: Writer, address: Address, count: int, access: str = "", floa
 
 def is_idle(out: Writer, stmt: Stmt) -> bool:
     """Whether a statement only serves hardware that the target lacks."""
-    if isinstance(stmt, isa.SetMaxRegisters):
-        return not out.ctx.target.arch.endswith("a")
     for_hopper = isinstance(stmt, isa.Fence) and stmt.kind in ("proxy", "proxy_global", "barrier_init")
-    return out.arithmetic.arch < 90 and (for_hopper or isinstance(stmt, isa.DependentLaunch))
+    return out.arithmetic.arch < 90 and (for_hopper or isinstance(stmt, isa.DependentLaunch | isa.SetMaxRegisters))
 
 
 def write_instruction(out: Writer, stmt: Stmt) -> None:

@@ -14,6 +14,7 @@ from tilecore_cuda.analysis.registers import (
     registers_at_launch,
     registers_needed,
 )
+from tilecore_cuda.chip import chip
 
 
 @attrs.frozen
@@ -28,7 +29,7 @@ class BalanceRegisters:
 
         def balanced(launch: Launch) -> Launch:
             roles = {stmt.producer: stmt for stmt in launch.body if isinstance(stmt, Threads)}
-            if len(roles) < 2 or ctx.target.arch != "sm_90a":
+            if len(roles) < 2 or chip(ctx).number < 90:
                 return launch
             producer, rest = roles[True], roles[False]
             blocks = blocks_at_once(launch, rest.count, ctx)

@@ -8,9 +8,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
+import attrs
+
 from tilecore.context import PassContext
 from tilecore.errors import TileError
-from tilecore_cuda.options import REGISTER_USAGE_LEVEL
+from tilecore_cuda.chip import Chip
+from tilecore_cuda.options import BINARY_ARCH, REGISTER_USAGE_LEVEL
 
 #: The options that take a value: each spelling, and the prefix that the value is joined to.
 _WITH_VALUE = {
@@ -69,6 +72,18 @@ def _setting(flag: str) -> str:
     if flag.startswith(("-D", "-U")):
         return "-D" + flag[2:].partition("=")[0]
     return flag if flag.startswith(("-I", "--pre-include=", "--diag-suppress=")) else flag.partition("=")[0]
+
+
+def for_binary(ctx: PassContext, release: str) -> PassContext:
+    """The context with the architecture that a compiler of some release of CUDA, such as "12.8", is to build for.
+
+    From sm_100 on, `setmaxnreg` needs a suffix. With "f" the binary still runs on later chips of its family, as one
+    with no suffix does, but that came with CUDA 12.9.
+    """
+    chip = Chip.of(ctx[BINARY_ARCH] or ctx.target.arch)
+    is_bare = chip.arch[-1].isdigit()
+    suffix = "" if chip.number < 90 or not is_bare else "a" if chip.number == 90 or release.startswith("12.8") else "f"
+    return attrs.evolve(ctx, target=attrs.evolve(ctx.target, arch=chip.arch + suffix))
 
 
 def device_flags(ctx: PassContext) -> tuple[str, ...]:

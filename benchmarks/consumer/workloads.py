@@ -1,0 +1,5 @@
+"""The inputs and references are the headline suite's."""
+
+from headline.workloads import of
+
+__all__ = ["of"]
