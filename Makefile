@@ -1,14 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := bin/python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(VENV)/$(PIP)
+FREE_THREADED ?= python3.14t
 TORCH ?= torch==2.13.0
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
+THREADED_TESTS := tests/core/driver/test_threads.py tests/core/driver/test_forking.py tests/native tests/cpu/runtime \
+	tests/cuda/runtime
 
 # Tests start many interpreters, each of which would otherwise compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test oldest lint format
+.PHONY: quickstart test oldest free-threaded lint format
 
 quickstart: $(VENV)/.bare $(if $(HAS_GPU),$(VENV)/.gpu)
 	$(BIN)/python examples/quickstart.py
@@ -21,6 +25,13 @@ test: $(VENV)/.dev
 # The oldest release of each dependency that the project declares. It downloads about 4 GB, most of it torch's.
 oldest:
 	$(PYTHON) tests/install/oldest.py $(VENV)-oldest
+
+# The tests of threads and launches, with no GIL. For example: make free-threaded FREE_THREADED=/opt/bin/python3.14t
+free-threaded:
+	$(FREE_THREADED) -c 'import sys; sys.exit("t" not in sys.abiflags and "this Python is not free-threaded")'
+	$(FREE_THREADED) -m venv $(VENV)-free-threaded
+	$(VENV)-free-threaded/$(PIP) -e . -e 'plugins/cuda[headers]' pytest pytest-timeout hypothesis
+	$(VENV)-free-threaded/bin/python -m pytest -q --target=cpu $(or $(ARGS),$(THREADED_TESTS))
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -64,7 +64,7 @@ class CompiledKernel(functools.partial[Any]):
     It is a `partial` of the runtime's callable, so that no Python frame comes between a call and the launch.
     """
 
-    __slots__ = ("_entry", "_gate", "_gradient", "_lock", "_traceable", "artifact", "recipe", "report")
+    __slots__ = ("_entry", "_gate", "_gradient", "_lock", "_targets", "_traceable", "artifact", "recipe", "report")
 
     def __new__(cls, artifact: Artifact, report: Report, recipe: Recipe | None = None) -> Self:
         return super().__new__(cls, cls._first_call)
@@ -75,10 +75,13 @@ class CompiledKernel(functools.partial[Any]):
         self._gate: Gate | None = None
         self._lock = forking.ProcessLock()
         self.gradient = Gradient()
+        self._targets: list[Callable[..., Any]] = []
         self._point_at(self._first_call)
 
     def _point_at(self, function: Callable[..., Any]) -> None:
-        self.__setstate__((function, (), {}, vars(self)))  # type: ignore[attr-defined]
+        """A partial reads its target and keywords with no lock and no reference, so the old ones must live on."""
+        self._targets.append(function)
+        self.__setstate__((function, (), self.keywords, vars(self)))  # type: ignore[attr-defined]
 
     def entry(self) -> Callable[..., Any]:
         """The runtime's callable, which launches without torch's knowledge. It loads the kernel, if need be."""
@@ -104,9 +107,10 @@ class CompiledKernel(functools.partial[Any]):
         if not keywords and not gate.admits(*args):
             return self._through_torch(*args)
         entry = self.entry()
-        gated = entry.behind(gate) if hasattr(entry, "behind") else gate.around(entry)
-        self._point_at(gated)
-        return gated(*args, **keywords)
+        with self._lock.held():
+            if len(self._targets) == 1:
+                self._point_at(entry.behind(gate) if hasattr(entry, "behind") else gate.around(entry))
+        return self._targets[1](*args, **keywords)
 
     def _through_torch(self, *args: Any) -> Any:
         return loading.torch_ops.call_kernel(self, self._gate, args)

@@ -17,6 +17,7 @@ import pluggy
 from tilecore import hooks
 from tilecore.backend import TargetKind
 from tilecore.errors import InternalError, TileError
+from tilecore.memo import unique
 
 V = TypeVar("V")
 
@@ -197,7 +198,7 @@ class Registry:
         return Offers("intrinsic", ((plugin, name, names[name]) for plugin, names in answers for name in names))
 
 
-@functools.cache
+@unique
 def registry() -> Registry:
     """The installed plugins, loaded at the first call."""
     return Registry(installed())

@@ -83,7 +83,7 @@ class Specializations:
             if candidate.changed(values) is None:
                 return candidate
         found = Specialization(key, self._snapshot(values), known[0].changed(values) if known else None)
-        self._by_key.pop(key, None)
+        self._by_key.discard(key)
         self._by_key.add(key, (found, *(known or ()))[:MAX_STATES])
         return found
 

@@ -7,7 +7,6 @@ for k in range(4):
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Set
 
 import attrs
@@ -36,6 +35,7 @@ from tilecore.ir import (
     visit,
 )
 from tilecore.ir.dtypes import INT32
+from tilecore.memo import unique
 
 __all__ = ["Access", "accesses", "own_accesses"]
 
@@ -121,7 +121,7 @@ def accesses(
     return list(dict.fromkeys(access for stmt in stmts for access in collector.collect(stmt, group)))
 
 
-@functools.cache
+@unique
 def _register(count: int) -> Var:
     """One counter serves all loops with this many slots, so that loops which are alike make equal accesses."""
     return Var("register", INT32)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable
 from typing import Any, Optional
@@ -18,6 +17,7 @@ from tilecore.language.arrays import Array
 from tilecore.language.builder import current
 from tilecore.language.promotion import element_type
 from tilecore.language.values import Value
+from tilecore.memo import unique
 
 
 def _shape(given: Any, what: str) -> tuple[ir.Expr, ...]:
@@ -84,7 +84,7 @@ class Ref(metaclass=_Subscriptable):
         pass
 
 
-@functools.cache
+@unique
 def size_variable(name: str, dtype: ir.DType) -> ir.Var:
     return ir.Var(name, dtype)
 

@@ -206,7 +206,7 @@ class _Walk:
             self._probe(place, len if is_few else _items, container)
         if not is_few and all(map(_is_constant_type, set(map(type, _items(container))))):
             return
-        for key, item in container.items() if is_dict else enumerate(container if is_indexed else ()):
+        for key, item in list(container.items()) if is_dict else enumerate(container if is_indexed else ()):
             if not is_constant(item) or (is_few and not place.is_keyed):
                 source = "dict.get({parent}, {operand}, ABSENT)" if is_dict else "{parent}[{operand}]"
                 label = f"{place.label}[{key!r}]"
@@ -295,7 +295,7 @@ class _Walk:
     def _object(self, place: _Place, value: Any) -> None:
         if _is_own(type(value).__module__) or (isinstance(value, type) and not self.is_entered(value.__module__)):
             return
-        own = {} if isinstance(value, type) else _own_attributes(value)
+        own = {} if isinstance(value, type) else dict(_own_attributes(value))  # other threads may add to it
         found = dict.fromkeys(self._named_among(own))
         for kind in (value if isinstance(value, type) else type(value)).__mro__:
             if self.is_entered(kind.__module__):
@@ -304,7 +304,7 @@ class _Walk:
             self._attribute(place, value, name)
         if hasattr(type(value), "__getattr__"):  # it is likely to search a dict, as a torch module does for its parts
             for holder, table in own.items():
-                for name in self._named_among(table) if isinstance(table, dict) else ():
+                for name in self._named_among(list(table)) if isinstance(table, dict) else ():
                     source = f"{{parent}}.__dict__[{holder!r}][{name!r}]"
                     self.add(_Place(place, source, None, f"{place.label}.{name}", name, place.is_indirect), table[name])
         if hasattr(value, "__dict__") and not isinstance(value, types.FunctionType):
@@ -313,12 +313,12 @@ class _Walk:
     def _absent_attributes(self, place: _Place, value: Any) -> None:
         """Record that an object lacks the attributes that the code might test for, or itself add."""
         tested = self.uses.strings if {"getattr", "hasattr"} & self.uses.globals else set()
-        for name in sorted((self.direct.assigned if self.for_side_effects else tested) - vars(value).keys()):
+        for name in sorted((self.direct.assigned if self.for_side_effects else tested) - set(vars(value))):
             self.add(_Place(place, f"{name!r} in {{parent}}.__dict__", None, f"{place.label}.{name}"), False)
 
     def _class_attributes(self, place: _Place, kind: type, is_called: bool) -> Iterator[str]:
         """Follow the methods of a class that may run, and yield the names of its plain attributes and slots."""
-        table = vars(kind)
+        table = vars(kind).copy()
         implicit = {name for name in table if name.startswith("__") and isinstance(table[name], types.FunctionType)}
         implicit -= _NEVER_IMPLICIT if is_called else _NEVER_IMPLICIT | _CONSTRUCTORS
         for name in sorted(implicit.union(self._named_among(table))):

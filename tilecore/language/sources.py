@@ -77,7 +77,8 @@ class File:
         #: By name and first line: a function's code, and the variables of the functions around it.
         self.definitions: dict[tuple[str, int], tuple[types.CodeType, frozenset[str]]] = {}
         try:
-            with warnings.catch_warnings(action="ignore"):  # Python gave them when it read the file
+            # Python warned when it read the file. Two threads in `catch_warnings` could leave all warnings off.
+            with _PARSING.held(), warnings.catch_warnings(action="ignore"):
                 module = compile(text, "", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
         except (SyntaxError, ValueError):
             return

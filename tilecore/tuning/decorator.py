@@ -177,7 +177,7 @@ class TunedFunction:
             winner = self._winners.get((family, buckets.fixed(given), buckets.of(given))) if buckets else None
             if winner is None or not winner.holds:
                 winner = self._chosen_by_caller(args, named) or self._choose(args, named, family)
-            self._recent.pop(call, None)
+            self._recent.discard(call)
             return self._recent.add(call, winner)
 
     def _expand_configs(self, args: tuple[Any, ...], named: Config) -> list[Config]:
@@ -223,7 +223,7 @@ class TunedFunction:
         variant, keywords = self._under(best := configs[verdict.best])
         capturing = search.device if verdict.is_provisional else None
         buckets = self._buckets.add(family, search.buckets)
-        self._winners.pop(key := (family, buckets.fixed(given), buckets.of(given)), None)
+        self._winners.discard(key := (family, buckets.fixed(given), buckets.of(given)))
         return self._winners.add(key, _Winner(variant, best, keywords, verdict.record, capturing=capturing))
 
     # What `tilecore.torch_ops` asks of a function that it traces. An eager function's tensors are then stand-ins.

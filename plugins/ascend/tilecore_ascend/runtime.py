@@ -41,7 +41,7 @@ class _NpuTensors(arrays.Torch):
     def __init__(self, torch: Any) -> None:
         self.torch, self.format_of = torch, importlib.import_module("torch_npu").get_npu_format
 
-    def read(self, value: Any) -> Array:
+    def read(self, value: Any, stream: int | None = None) -> Array:
         if not isinstance(value, self.torch.Tensor) or value.device.type != "npu":
             raise BufferError("it is not a torch tensor on an NPU")
         if value.is_neg():

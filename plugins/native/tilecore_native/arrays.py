@@ -65,13 +65,14 @@ class Library:
     Its outputs are made by a library that can allocate on the device, and handed over by `from_dlpack`.
     """
 
-    #: What `__dlpack__` is told about the consumer's stream, for an array on a GPU.
-    _export_stream: int | None = None
+    def read(self, value: Any, stream: int | None = None) -> Array:
+        """Describe an array. Any exception means that it cannot be shared.
 
-    def read(self, value: Any) -> Array:
-        """Describe an array. Any exception means that it cannot be shared."""
+        `stream`, by DLPack's numbers, is made to wait for an array on a GPU. Torch's are left to the caller.
+        """
         kind, number = value.__dlpack_device__()
-        stream = self._export_stream if kind in (dlpack.CUDA, dlpack.CUDA_MANAGED) else None
+        if stream is None and kind in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+            stream = self._no_wait(value, Device(dlpack.CUDA, number))
         try:
             capsule = value.__dlpack__(stream=stream, max_version=(1, 0), copy=False)
         except TypeError:
@@ -83,6 +84,10 @@ class Library:
         device = HOST if kind == dlpack.CPU else Device(kind, number)
         writable = not flags & (dlpack.READ_ONLY | dlpack.COPIED)
         return Array(tensor.data + tensor.byte_offset, shape, strides, tensor.dtype, device, writable, capsule)
+
+    def _no_wait(self, value: Any, device: Device) -> int | None:
+        """What to tell `__dlpack__` so that no other stream waits. DLPack has -1, which JAX takes for a handle."""
+        return self.stream(device, value) or None
 
     def allocator(self, dtype: DType, device: Device, alignment: int) -> Allocator:
         """A function from a shape to a new contiguous array, of one of the `storage_types`."""
@@ -108,7 +113,7 @@ class Library:
 
 
 class NumPy(Library):
-    def read(self, value: Any) -> Array:
+    def read(self, value: Any, stream: int | None = None) -> Array:
         dtype, size = value.dtype, value.itemsize or 1
         if value.size and any(step % size and n > 1 for n, step in zip(value.shape, value.strides, strict=True)):
             raise BufferError(f"its strides, {value.strides} bytes, are not whole elements")
@@ -135,7 +140,7 @@ class NumPy(Library):
 
 
 class Torch(Library):
-    def read(self, value: Any) -> Array:
+    def read(self, value: Any, stream: int | None = None) -> Array:
         place = value.device
         if place.type not in ("cpu", "cuda"):
             raise BufferError(f"it is on the {place.type} device")
@@ -172,7 +177,8 @@ class Torch(Library):
 
 
 class CuPy(Library):
-    _export_stream = -1  # no synchronisation: the launch goes to CuPy's own stream
+    def _no_wait(self, value: Any, device: Device) -> int | None:
+        return -1
 
     def allocator(self, dtype: DType, device: Device, alignment: int) -> Allocator:
         cupy, element = importlib.import_module("cupy"), _numpy_type(dtype)

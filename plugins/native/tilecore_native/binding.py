@@ -17,12 +17,14 @@ from tilecore.ir.dtypes import FLOAT32, HANDLE
 from tilecore_native import arrays, contract, dlpack, host, views
 from tilecore_native.arrays import HOST, Array, Device, Library
 from tilecore_native.contract import Bind, Contract, Fault, Require
+from tilecore_native.streams import Streams
 from tilecore_native.views import ArrayView
 
 __all__ = ["Binder", "Call", "scalar_bits", "word_of"]
 
 #: From a number of bytes, a device and a stream, to the address of new memory and the object that owns it.
 Workspace = Callable[[int, Device, int], tuple[int, object]]
+Reader = Callable[[Any], Array]
 
 
 @attrs.frozen(eq=False)
@@ -35,6 +37,8 @@ class Call:
     library: Library
     example: Any  # the first input array, or None
     outputs: list[Any]
+    #: The streams of other libraries. The launch must follow the work in each, and precede what comes later.
+    other_streams: Collection[int] = ()
 
     def result(self) -> Any:
         """What the call returns, once the kernel is launched."""
@@ -47,6 +51,7 @@ class Binder:
 
     `library`, if given, reads and allocates every array. Otherwise each array is read by its own library.
     `workspace`, if given, makes the scratch of a call whose arrays come from a library that cannot allocate.
+    `is_capturing`, if given, says whether a CUDA stream is recording a graph. Calls then have `other_streams`.
     """
 
     def __init__(
@@ -56,9 +61,10 @@ class Binder:
         current_device: Callable[[], Device] = lambda: HOST,
         library: Library | None = None,
         workspace: Workspace | None = None,
+        is_capturing: Callable[[Device, int], bool] | None = None,
     ) -> None:
         self._signature, self._device_kind, self._current_device = signature, device_kind, current_device
-        self._library, self._workspace = library, workspace
+        self._library, self._workspace, self._is_capturing = library, workspace, is_capturing
         self._inputs = signature.inputs
         self._checkers: dict[tuple[Buffer, ...], _Checker] = {}
         self._find_version: Callable[[AlignmentError], Callable[..., Any]] | None = None
@@ -86,17 +92,19 @@ class Binder:
         values: dict[Any, Any] = {}
         found: dict[Buffer | Var, Array] = {}
         absent: list[Buffer] = []
+        streams = Streams(self._is_capturing) if self._is_capturing else None
+        read = self._library.read if self._library else streams.read if streams else _read
         for param, arg in zip(self._inputs, args, strict=True):
             if isinstance(param, Var) and not (param.dtype == HANDLE and arrays.is_array(arg)):
                 values[param] = self._read_scalar(param, arg)
             elif isinstance(param, Var):
-                found[param] = self._read_array(param, arg, found)
+                found[param] = self._read_array(param, arg, found, read)
                 values[param] = found[param].address
             elif arg is None and param not in self._signature.used:
                 values[param] = None
                 absent.append(param)
             else:
-                found[param] = self._read_array(param, arg, found)
+                found[param] = self._read_array(param, arg, found, read)
                 self._check_form(param, found[param])
         checker = self._checkers.get(key := tuple(absent))
         if checker is None:
@@ -106,18 +114,23 @@ class Binder:
         example = next((arg for param, arg in zip(self._inputs, args, strict=True) if param in found), None)
         device = next(iter(found.values())).device if found else self._current_device()
         library = self._library or (arrays.library_of(example) if found else arrays.default_library(device))
-        self._separate(checker.disjoint_pairs, dict(zip(self._inputs, args, strict=True)), values)
+        self._separate(checker.disjoint_pairs, dict(zip(self._inputs, args, strict=True)), values, read)
         workspace = self._workspace if library is arrays.FOREIGN else None
         made = []
         for tensor in checker.contract.allocated:
             if workspace and tensor in self._signature.scratch:
                 checker.reserve(tensor, lambda size: workspace(size, device, library.stream(device, example)), values)
             else:
-                made.append(checker.allocate(tensor, library, device, values))
+                made.append(new := checker.allocate(tensor, library, device, values))
+                array = self._read_array(tensor, new, {}, read) if library is arrays.FOREIGN else library.read(new)
+                values[tensor] = checker.view(tensor, array, values)
         checker.check_overlap_within_tensors(values)
-        return Call(checker.contract, values, device, library, example, made[: len(self._signature.outputs)])
+        outputs = made[: len(self._signature.outputs)]
+        return Call(checker.contract, values, device, library, example, outputs, streams.others if streams else ())
 
-    def _separate(self, pairs: list[tuple[Buffer, Buffer]], args: dict[Any, Any], values: dict[Any, Any]) -> None:
+    def _separate(
+        self, pairs: list[tuple[Buffer, Buffer]], args: dict[Any, Any], values: dict[Any, Any], read: Reader
+    ) -> None:
         """Compiled code assumes that its tensors do not overlap. Where they do, copy the input or refuse the call."""
         for written, other in pairs:
             if not views.overlap(values[written], values[other]):
@@ -128,7 +141,7 @@ class Binder:
             library, copy = self._library or arrays.library_of(args[other]), None
             if same and other not in self._signature.written and not other.strides:
                 copy = library.copy(args[other])
-            if copy is None or (array := library.read(copy)).address % self._signature.alignments.get(other, 1):
+            if copy is None or (array := read(copy)).address % self._signature.alignments.get(other, 1):
                 expected = f"an array to write to that shares no memory with {other.name}"
                 raise _refusal(self._signature, written, expected, f"one that overlaps {other.name}; pass a copy")
             values[other] = attrs.evolve(values[other], address=array.address, owner=copy)
@@ -154,12 +167,12 @@ class Binder:
             raise _refusal(self._signature, param, f"a value from {low} to {high} ({dtype})", whole)
         return int(whole)
 
-    def _read_array(self, param: Buffer | Var, arg: Any, earlier: dict[Buffer | Var, Array]) -> Array:
+    def _read_array(self, param: Buffer | Var, arg: Any, earlier: dict[Buffer | Var, Array], read: Reader) -> Array:
         if not arrays.is_array(arg):
             got = "None, although the kernel uses it" if arg is None else type(arg).__name__
             raise _refusal(self._signature, param, "an array (NumPy, torch or any with DLPack)", got)
         try:
-            array = (self._library or arrays.library_of(arg)).read(arg)
+            array = read(arg)
         except Exception as error:
             got = f"a {type(arg).__name__} that cannot be: {error}"
             raise _refusal(self._signature, param, "an array that can be read in place", got) from error
@@ -216,7 +229,7 @@ class _Checker:
                 message = f"{self.contract.signature.name}: {precondition.reason}"
                 raise ArgumentError(f"{message}, but this call has {given}" if given else message, precondition.loc)
         for tensor in self.contract.seen:
-            values[tensor] = self._view(tensor, found[tensor], values)
+            values[tensor] = self.view(tensor, found[tensor], values)
 
     def check_overlap_within_tensors(self, values: host.Values) -> None:
         """Refuse a written tensor in which two elements share an address, as those of an expanded view do."""
@@ -226,7 +239,7 @@ class _Checker:
                 got = f"shape {view.shape} with strides {view.strides}; pass a contiguous copy"
                 raise _refusal(self.contract.signature, tensor, expected, got)
 
-    def _view(self, tensor: Buffer, array: Array, values: host.Values) -> ArrayView:
+    def view(self, tensor: Buffer, array: Array, values: host.Values) -> ArrayView:
         shape, strides = self._shapes[tensor](values), self._strides[tensor](values)
         return ArrayView(array.address, shape, strides, tensor.dtype, array.owner)
 
@@ -236,19 +249,15 @@ class _Checker:
         address, owner = memory(-(-views.span(shape, strides) * tensor.dtype.bits // 8))
         values[tensor] = ArrayView(address, shape, strides, tensor.dtype, owner)
 
-    def allocate(self, tensor: Buffer, library: Library, device: Device, values: dict[Any, Any]) -> Any:
-        """Make an output or scratch array, and add its view to `values`."""
+    def allocate(self, tensor: Buffer, library: Library, device: Device, values: host.Values) -> Any:
+        """Make an output or scratch array."""
         allocate = library.allocator(tensor.dtype, device, self.contract.geometry[tensor].alignment)
         shape, strides = self._shapes[tensor](values), self._strides[tensor](values)
         if tensor.dtype.bits < 8 and shape:
             shape, strides = (*shape[:-1], (shape[-1] + 1) // 2), (*(step // 2 for step in strides[:-1]), 1)
         if tensor.strides:
-            made = library.restride(allocate((views.span(shape, strides),)), shape, strides)
-        else:
-            made = allocate(shape)
-        reader = arrays.library_of(made) if library is arrays.FOREIGN else library
-        values[tensor] = self._view(tensor, reader.read(made), values)
-        return made
+            return library.restride(allocate((views.span(shape, strides),)), shape, strides)
+        return allocate(shape)
 
     def _explain(self, failed: Require, found: dict[Buffer | Var, Array], values: host.Values) -> ArgumentError:
         tensor, signature, array = failed.tensor, self.contract.signature, found.get(failed.tensor)
@@ -294,6 +303,10 @@ class _Checker:
         sizes = sorted({var for expr in exprs for var in expr.free}, key=lambda var: var.name)
         where = ", ".join(f"{var.name} = {values[var]}{sources.get(var, '')}" for var in sizes)
         return _spell(exprs) + (f" where {where}" if where else "")
+
+
+def _read(value: Any) -> Array:
+    return arrays.library_of(value).read(value)
 
 
 def _spell(exprs: tuple[Expr, ...]) -> str:

@@ -7,11 +7,11 @@ views at odd offsets go on to another version of the kernel, in native code too 
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import attrs
@@ -36,15 +36,15 @@ def entry(bind: Binder, launcher: Launcher, gate: Gate | None = None) -> Callabl
 
     Its method `behind(gate)` gives another like it, which launches only the calls that the gate admits.
     """
-    counts: collections.Counter[object] = collections.Counter()
+    counts: dict[object, Iterator[int]] = {}
     lock = forking.ProcessLock()
 
     def put_native(before: functools.partial[Any], kind: object, make: Callable[[Any], Callable[..., Any]]) -> None:
         """Count a call of some kind. Once there are enough, native code for them goes ahead of a partial's target."""
-        counts[kind] += 1
-        if counts[kind] == CALLS_BEFORE_NATIVE:
+        if next(counts.setdefault(kind, itertools.count(1))) == CALLS_BEFORE_NATIVE:
             with forking.postponed(), lock.held(), contextlib.suppress(NotNative):
-                before.__setstate__((make(before.func), (), None, vars(before)))  # type: ignore[attr-defined]
+                # A partial reads its target and keywords with no lock and no reference, so the old ones must live on.
+                before.__setstate__((make(before.func), (), before.keywords, vars(before)))  # type: ignore[attr-defined]
 
     def misaligned(error: AlignmentError, args: Sequence[Any]) -> Any:
         version, odd = bind.version_for(error), error.positions

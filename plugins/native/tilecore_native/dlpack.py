@@ -13,6 +13,7 @@ __all__ = [
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 READ_ONLY, COPIED = 1, 2
+LEGACY_STREAM = 1  # what `__dlpack__` calls CUDA's stream 0
 
 #: Each element type's code, bits and lanes.
 TYPES: dict[str, tuple[int, int, int]] = {

@@ -13,6 +13,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
+from tilecore.forking import IS_FREE_THREADED
 from tilecore.ir import Buffer, Const, Expr, Op, Var
 from tilecore.ir.dtypes import FLOAT32, FLOAT64, INT64
 from tilecore_native.host import is_exact
@@ -49,6 +50,7 @@ class Emitter:
         self.stream = "null"
         self._values: dict[Expr, str] = {}
         self._numbers = itertools.count()
+        self._locks: list[str] = []  # those that the code holds at this point
 
     def do(self, instruction: str) -> None:
         self.lines.append(instruction)
@@ -100,6 +102,9 @@ class Emitter:
 
     def require(self, condition: str) -> None:
         """Go on only if an i1 is true. Nothing may have been launched, and the GIL must be held."""
+        for lock in self._locks:
+            with self.when(self.let(f"xor i1 {condition}, true")):
+                self._unlock(lock)
         label = f"b{next(self._numbers)}"
         self.do(f"br i1 {condition}, label %{label}, label %fallback\n{label}:")
 
@@ -120,6 +125,29 @@ class Emitter:
         state = self.python("ptr", "PyEval_SaveThread")
         yield
         self.python("void", "PyEval_RestoreThread", f"ptr {state}")
+
+    @contextlib.contextmanager
+    def kept_memory(self, *sizes: int) -> Iterator[list[str]]:
+        """Pointers to blocks of so many bytes, for code that calls no Python. No other thread uses them meanwhile.
+
+        They hold zeros, or else what an earlier call left. The GIL guards them where there is one. Otherwise a lock
+        does, and a thread that finds it taken gets zeros on its own stack, so that none ever waits.
+        """
+        words = [-(-size // 8) for size in sizes]
+        if not IS_FREE_THREADED:
+            yield [self.memory((ctypes.c_uint64 * count)()) for count in words]
+            return
+        *starts, end = itertools.accumulate(words, initial=1)  # the lock comes first
+        shared, own = self.memory((ctypes.c_uint64 * end)()), self.slot(8 * end)
+        is_taken = self.let(f"icmp ne i64 {self.let(f'atomicrmw xchg ptr {shared}, i64 1 acquire')}, 0")
+        with self.when(is_taken):
+            self.do(f"call void @llvm.memset.p0.i64(ptr {own}, i8 0, i64 {8 * end}, i1 false)")
+        self._locks.append(memory := self.let(f"select i1 {is_taken}, ptr {own}, ptr {shared}"))
+        yield [self.at(memory, 8 * start) for start in starts]
+        self._unlock(self._locks.pop())
+
+    def _unlock(self, lock: str) -> None:
+        self.do(f"store atomic i64 0, ptr {lock} release, align 8")
 
     def word(self, param: Buffer | Var) -> str:
         return self.words[param.root if isinstance(param, Buffer) else param]

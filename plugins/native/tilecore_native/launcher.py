@@ -58,7 +58,7 @@ def specialize(
     for tensor, slot in made.items():
         _allocate(code, call, tensor, slot)
     if call.device != arrays.HOST:
-        _find_stream(code, call)
+        _find_stream(code, call, args)
     status = launcher.emit(code, call)
     if gate:
         torch_state.advance_versions(code, gate, args)
@@ -161,11 +161,19 @@ def _allocate(code: Emitter, call: Call, tensor: Buffer, slot: str) -> None:
     code.words[tensor] = readers.read_array(code, array, example, written=False).address
 
 
-def _find_stream(code: Emitter, call: Call) -> None:
+def _find_stream(code: Emitter, call: Call, args: Sequence[Any]) -> None:
+    """Go on only if the libraries of all the arrays have one current stream. Python orders those that differ."""
     slot, device = code.slot(), [f"i32 {number}" for number in call.device]
-    status = code.call("i32", readers.exchange_of(call.example).current_stream, *device, f"ptr {slot}")
-    code.expect("eq", "i32", status, 0)
-    code.stream = code.load("ptr", slot)
+
+    def ask(function: int) -> str:
+        code.expect("eq", "i32", code.call("i32", function, *device, f"ptr {slot}"), 0)
+        return code.load("ptr", slot)
+
+    given = (call.example, *filter(arrays.is_array, args))
+    first, *others = dict.fromkeys(readers.exchange_of(array).current_stream for array in given)
+    code.stream = ask(first)
+    for function in others:
+        code.expect("eq", "ptr", ask(function), code.stream)
 
 
 def _release(code: Emitter, slots: list[str]) -> None:

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define GREEN_STREAM 0x1000
 #define OK CUDA_SUCCESS
@@ -16,6 +17,7 @@
 struct CUfunc_st { char name[64]; CUcontext context; struct CUfunc_st *kernel; int shared[2], hopper_only; };
 struct CUlib_st { int hopper_only, count; struct CUfunc_st kernels[8][5]; }; /* a kernel, and its function in each context */
 struct CUctx_st { int device; };
+struct CUevent_st { CUcontext context; uintptr_t stream; };
 struct map { uint64_t address, shape[5], strides[4]; uint32_t box[5]; uint8_t rank, type, swizzle; };
 
 static struct CUctx_st contexts[4] = {{0}, {1}, {0}, {0}}; /* the last two are green */
@@ -26,6 +28,7 @@ static char record[1 << 20];
 static size_t used;
 int encodings, launch_status, bytes_taken, taken_on, freed_on, zeroed_on, libraries, capturing, spoilt_captures;
 int recording = 1, version = 13000, green_sizes[2] = {16, 32};
+int events, racing; /* while `racing`, encoding is slow, and a launch of "_mww" must describe its own address and rows */
 
 const char *take_launches(void) { record[used] = 0; used = 0; return record; }
 
@@ -85,6 +88,24 @@ CUresult cuMemsetD8Async(CUdeviceptr memory, unsigned char byte, size_t size, CU
     return OK;
 }
 CUresult cuStreamSynchronize(CUstream stream) { spoilt_captures += capturing != 0; return OK; }
+
+CUresult cuEventCreate(CUevent *event, unsigned flags) {
+    CHECK(stack[depth], INVALID_CONTEXT);
+    *event = calloc(1, sizeof **event), (*event)->context = stack[depth], events++;
+    return OK;
+}
+CUresult cuEventDestroy(CUevent event) { free(event), events--; return OK; }
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+    CHECK(event->context == context_of(stream), INVALID_HANDLE);
+    event->stream = (uintptr_t)stream;
+    return OK;
+}
+/* A wait across the edge of a capture either ends it or draws a stream into it. */
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+    spoilt_captures += capturing && ((uintptr_t)stream == capturing) != (event->stream == capturing);
+    RECORD("{\"name\": \"wait\", \"stream\": %lu, \"for\": %lu}\n", (uintptr_t)stream, event->stream);
+    return OK;
+}
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) {
     switch (which) {
@@ -159,6 +180,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *out, CUtensorMapDataType type, cuui
                                 const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
     struct map map = {(uint64_t)address, .rank = rank, .type = type, .swizzle = swizzle};
+    if (racing) usleep(100);
     CHECK((uintptr_t)out % 64 == 0 && address && map.address % 16 == 0 && strides && !interleave && !fill, INVALID_VALUE);
     CHECK(promotion == CU_TENSOR_MAP_L2_PROMOTION_L2_128B, INVALID_VALUE);
     for (unsigned axis = 0; axis < rank; axis++) {
@@ -186,6 +208,11 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **a
     function = function->kernel;
     CHECK(c->gridDimX && c->gridDimY && c->gridDimZ && !extra, INVALID_VALUE);
     CHECK(c->sharedMemBytes <= function->shared[context->device], INVALID_VALUE);
+    if (racing) {
+        const struct map *map = args[0];
+        CHECK(map->address == *(uint64_t *)args[1] && map->shape[1] == *(uint32_t *)args[2], ILLEGAL_ADDRESS);
+        return OK;
+    }
     if (launch_status || !recording) return launch_status;
     RECORD("{\"name\": \"%s\", \"device\": %d, \"stream\": %lu, \"shared\": %u, ", function->name,
            context->device, (uint64_t)c->hStream, c->sharedMemBytes);

@@ -7,6 +7,8 @@ import json
 import pathlib
 import shutil
 import subprocess
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -39,6 +41,7 @@ def install(path):
     """Load the fake, so that it answers to the driver's name in this process."""
     ctypes.CDLL(path)
     arrays._KNOWN[__name__, "Array"] = Allocating()
+    sys.modules["cupy"] = cupy
 
 
 def launches():
@@ -65,13 +68,15 @@ def capture(stream=77):
 
 
 class Plain:
-    """An array that offers only `__dlpack__`."""
+    """An array that offers only `__dlpack__`. Like JAX's, it takes any number for a stream's handle."""
 
     def __init__(self, shape, dtype="float32", device=0):
         self.host, self.device = np.zeros(shape, dtype), device
-        self.address = self.host.ctypes.data
+        self.address, self.told = self.host.ctypes.data, []
 
     def __dlpack__(self, stream=None, **options):
+        assert stream is None or stream > 0, "invalid handle"
+        self.told.append(stream)
         return self.host.__dlpack__(**options)
 
     def __dlpack_device__(self):
@@ -97,8 +102,15 @@ def _current_stream(kind, number, out):
     return 0
 
 
-_TABLE = dlpack.Exchange(
-    1, 0, None, None, None, None, *(ctypes.cast(f, ctypes.c_void_p) for f in (_describe, _current_stream))
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_void_p))
+def _guest_stream(kind, number, out):
+    out[0] = Guest.stream
+    return 0
+
+
+_TABLE, _GUEST_TABLE = (
+    dlpack.Exchange(1, 0, None, None, None, None, *(ctypes.cast(f, ctypes.c_void_p) for f in (_describe, stream)))
+    for stream in (_current_stream, _guest_stream)
 )
 _NAME = b"dlpack_exchange_api"
 _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
@@ -112,9 +124,37 @@ class Array(Plain):
     __dlpack_c_exchange_api__ = _capsule(ctypes.addressof(_TABLE), _NAME, None)
 
 
+class Guest(Plain):
+    """An array of a second library with the C interface, which has a current stream of its own."""
+
+    __dlpack_c_exchange_api__ = _capsule(ctypes.addressof(_GUEST_TABLE), _NAME, None)
+    stream = 0
+
+
+class CuPyArray(Plain):
+    """As in CuPy 14, it has no C interface, and its export makes the given stream wait for the current one."""
+
+    stream = 0
+
+    def __dlpack__(self, stream=None, **options):
+        assert stream != 0
+        if stream != -1 and (stream or 1) != (self.stream or 1):
+            event = ctypes.c_void_p()
+            driver().cuEventCreate(ctypes.byref(event), 0)
+            driver().cuEventRecord(event, ctypes.c_void_p(self.stream or 1))
+            driver().cuStreamWaitEvent(ctypes.c_void_p(stream or 1), event, 0)
+            driver().cuEventDestroy_v2(event)
+        return self.host.__dlpack__(**options)
+
+
+cupy = SimpleNamespace(
+    ndarray=CuPyArray, cuda=SimpleNamespace(get_current_stream=lambda device: SimpleNamespace(ptr=CuPyArray.stream))
+)
+
+
 class Allocating(arrays.Library):
-    def read(self, value):
-        return super().read(value)._replace(owner=value)
+    def read(self, value, *stream):
+        return super().read(value, *stream)._replace(owner=value)
 
     def allocator(self, dtype, device, alignment):
         return lambda shape: Array(shape, str(dtype), device.number)

@@ -1,6 +1,7 @@
 """What the CUDA runtime asks of the driver, from Python and from the native launcher alike."""
 
 import gc
+import itertools
 import multiprocessing
 import os
 import struct
@@ -10,7 +11,7 @@ from unittest import mock
 import attrs
 import fake_gpu
 import pytest
-from fake_gpu import GREEN_STREAM, Array, Plain, counter, launches
+from fake_gpu import GREEN_STREAM, Array, CuPyArray, Guest, Plain, counter, launches
 from native.handmade import signature, size, tensor, went_native
 
 import tilecore
@@ -25,6 +26,7 @@ from tilecore_cuda import runtime
 from tilecore_cuda.isa import TensorMap
 from tilecore_cuda.plan import LaunchPlan
 from tilecore_cuda.runtime import contexts, driver
+from tilecore_native import arrays
 
 n = size("n")
 X, Y = tensor("X", (n, 8)), tensor("Y", (n, 8))
@@ -138,6 +140,26 @@ def a_descriptor_is_reused_only_for_the_same_address_and_shape():
     assert [each["args"][0][3:] for each in launches()] == [[[3, 0, 64], [1, 16, 32]], [[1, 0, 64], [1, 16, 32]]]
 
 
+def threads_that_share_a_kernel_each_get_their_own_descriptor():
+    A = tensor("A", (n, 64), "float16")
+    spec = TensorMap(A, (build.const(64), n), (build.const(128),), (64, 32), 128)
+    kernel = load(signature(A), plan("k_mww", (spec, A, n), (1,)))
+    assert went_native(kernel, Array((2, 64), "float16"))
+
+    def launch_many(rows):
+        fake_gpu.make_current(0)
+        own = [Array((rows + more, 64), "float16") for more in (0, 8)]
+        for step in range(400):
+            kernel(own[step // 2 % 2])
+
+    counter("racing").value = 1
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(launch_many, range(2, 6)))
+    finally:
+        counter("racing").value = 0
+
+
 def outputs_and_scratch_are_allocated_on_the_device_of_the_inputs():
     scratch = tensor("S", (n,))
     kernel = load(signature(X, Y, outputs=[1], scratch=[scratch]), plan("k_www", (X, Y, scratch)))
@@ -162,6 +184,65 @@ def an_array_without_the_c_interface_takes_the_default_stream():
     kernel, x = load(signature(X), plan("k_w", (X,))), Plain((3, 8))
     assert not went_native(kernel, x)
     assert {(each["stream"], *each["args"]) for each in launches()} == {(0, x.address)}
+
+
+def steps():
+    """What the driver was asked for, less repeats: a launch's stream, or (a stream that waits, the one waited for)."""
+    found = ((each["stream"], each["for"]) if "for" in each else each["stream"] for each in launches())
+    assert counter("events").value == 0
+    return [step for step, _ in itertools.groupby(found)]
+
+
+def a_producer_is_told_the_stream_of_the_launch():
+    kernel = load(signature(X, Y), plan("k_ww", (X, Y)))
+    for fake_gpu.streams[0], told in [(0, 1), (2, 2), (16, 16)] * 3:
+        kernel(Array((3, 8)), y := Plain((3, 8)))
+        assert y.told == [told]
+    kernel(x := Plain((3, 8)), y := Plain((3, 8)))
+    assert x.told == y.told == [1]
+
+
+def a_launch_stands_between_the_work_of_another_librarys_stream():
+    kernel = load(signature(X, Y, written=[Y]), plan("k_ww", (X, Y)))
+    # The two libraries' streams, and what must happen.
+    cases = [(16, 24, [(16, 24), 16, (24, 16)]), (0, 24, [(1, 24), 0, (24, 1)]), (16, 0, [(16, 1), 16, (1, 16)])]
+    cases += [(16, 16, [16]), (0, 0, [0]), (2, 0, [(2, 1), 2, (1, 2)])]
+    for kind in (CuPyArray, Guest):
+        for fake_gpu.streams[0], kind.stream, expected in cases * 3:  # by the end, in native code too
+            kernel(Array((3, 8)), kind((3, 8)))
+            assert steps() == expected
+    fake_gpu.streams[0], CuPyArray.stream = GREEN_STREAM, 24
+    kernel(CuPyArray((3, 8)), Array((3, 8)))
+    assert steps() == [(24, GREEN_STREAM), 24, (GREEN_STREAM, 24)]
+
+
+def libraries_that_share_a_stream_stay_in_native_code():
+    kernel = load(signature(X, Y), plan("k_ww", (X, Y)))
+    fake_gpu.streams[0] = Guest.stream = 16
+    assert went_native(kernel, Array((3, 8)), Guest((3, 8))) and steps() == [16]
+
+
+def outputs_that_another_library_makes_are_ordered_in_its_stream():
+    kernel, fake_gpu.streams[0] = load(signature(X, Y, outputs=[1]), plan("k_ww", (X, Y))), 16
+    with mock.patch.object(arrays, "default_library", lambda device: arrays.library_of(Array((1,)))):
+        kernel(Plain((3, 8)))
+    assert steps() == [(1, 16), 0, (16, 1)]
+
+
+def a_capture_waits_for_no_stream_outside_it():
+    kernel = load(signature(X, Y), plan("k_ww", (X, Y)))
+    for kind in (CuPyArray, Guest, Plain) * 4:
+        with fake_gpu.capture(77):
+            kernel(Array((3, 8)), y := kind((3, 8)))
+        assert steps() == [77] and 77 not in y.told
+
+
+def a_call_that_would_miss_another_librarys_capture_is_refused():
+    kernel = load(signature(X, Y), plan("k_ww", (X, Y)))
+    for kind in (CuPyArray, Guest, Plain):
+        with fake_gpu.capture(77), pytest.raises(ArgumentError, match=r"argument Y: .* capturing a graph"):
+            kernel(kind((3, 8)), Array((3, 8)))
+    assert steps() == []
 
 
 def a_refused_call_launches_nothing():
@@ -306,7 +387,7 @@ def odd_views_reach_their_version_in_native_code_and_others_stay():
 
 def run(case):
     fake_gpu.make_current(0)
-    fake_gpu.streams[0] = 0
+    fake_gpu.streams[0] = CuPyArray.stream = Guest.stream = 0
     launches()
     try:
         case()
@@ -332,10 +413,17 @@ def process(tmp_path_factory):
         launch_attributes_and_residency_reach_the_driver,
         a_launch_is_skipped_by_its_condition_or_an_empty_grid,
         a_descriptor_is_reused_only_for_the_same_address_and_shape,
+        threads_that_share_a_kernel_each_get_their_own_descriptor,
         outputs_and_scratch_are_allocated_on_the_device_of_the_inputs,
         the_scratch_of_foreign_arrays_is_taken_and_freed_in_their_stream,
         a_new_thread_launches_and_keeps_no_context,
         an_array_without_the_c_interface_takes_the_default_stream,
+        a_producer_is_told_the_stream_of_the_launch,
+        a_launch_stands_between_the_work_of_another_librarys_stream,
+        libraries_that_share_a_stream_stay_in_native_code,
+        outputs_that_another_library_makes_are_ordered_in_its_stream,
+        a_capture_waits_for_no_stream_outside_it,
+        a_call_that_would_miss_another_librarys_capture_is_refused,
         a_refused_call_launches_nothing,
         the_drivers_refusals_are_explained,
         a_call_stays_in_the_callers_context_and_fits_its_grid_to_it,

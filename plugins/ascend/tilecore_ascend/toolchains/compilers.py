@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tilecore import cache
 from tilecore.errors import TileError
+from tilecore.memo import unique
 from tilecore.tools import run_tool
 from tilecore_ascend.toolchains import headers
 
@@ -46,7 +47,7 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-@functools.cache
+@unique
 def _folder_of_this_process() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="tilecore-")
 

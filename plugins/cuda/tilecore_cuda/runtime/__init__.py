@@ -43,5 +43,6 @@ def load(artifact: Artifact) -> Callable[..., Any]:
         dlpack.CUDA,
         lambda: arrays.Device(dlpack.CUDA, driver.current_device()),
         workspace=lambda size, device, stream: contexts.allocate(size, device.number, stream),
+        is_capturing=lambda device, stream: contexts.is_capturing_on(device.number, stream),
     )
     return calling.entry(bind, CudaLauncher(artifact))

@@ -11,7 +11,7 @@ from tilecore.ir.dtypes import UINT8
 from tilecore_cuda.runtime import contexts, driver, libraries, tensor_maps
 from tilecore_cuda.runtime.contexts import Place
 from tilecore_cuda.runtime.function import Function
-from tilecore_native import arrays
+from tilecore_native import arrays, dlpack
 from tilecore_native.binding import Call
 from tilecore_native.emitter import Emitter
 
@@ -31,9 +31,14 @@ class CudaLauncher:
             if contexts.is_capturing(stream):
                 library.pin()
             zeros = functools.cache(lambda: _zeros(call, stream))  # and it keeps them until the launches are queued
-            for launch in [function.prepare(call.values, stream, lambda: zeros()[0]) for function in functions]:
+            launches = [function.prepare(call.values, stream, lambda: zeros()[0]) for function in functions]
+            for other in call.other_streams:
+                contexts.wait(device, stream or dlpack.LEGACY_STREAM, other)
+            for launch in launches:
                 if launch and (status := launch()):
                     self.fail(status)
+            for other in call.other_streams:  # its library may next read a result, or reuse an argument's memory
+                contexts.wait(device, other, stream or dlpack.LEGACY_STREAM)
         return place
 
     def _load(self, place: Place, stream: int) -> tuple[libraries.Library, list[Function]]:

@@ -67,23 +67,22 @@ class Encoder:
         return descriptor
 
     def emit(self, code: Emitter, descriptor: str) -> None:
-        """Fill in a descriptor on the stack. The last one made is kept with its numbers, under the GIL."""
+        """Fill in a descriptor on the stack. The last one made is kept with its numbers."""
         numbers = [code.word(self._spec.tensor), *map(code.value, self._geometry)]
-        last = code.memory((ctypes.c_uint64 * (len(numbers) + 1))())
-        kept = code.memory((ctypes.c_uint8 * SIZE)())
         code.expect("ne", "i64", numbers[0], 0)
-        changed = "false"
-        for index, number in enumerate(numbers):
-            differs = code.let(f"icmp ne i64 {code.load('i64', last, 8 * index)}, {number}")
-            changed = code.let(f"or i1 {changed}, {differs}")
-        with code.when(changed):
-            code.store("i64", 0, last)  # nothing is kept if the driver refuses
-            for index, number in enumerate(numbers[1:], 1):
-                code.store("i64", number, last, 8 * index)
-            code.expect("eq", "i32", self._emit_encoding(code, descriptor, numbers[0], code.at(last, 8)), 0)
-            code.copy(kept, descriptor, SIZE)
-            code.store("i64", numbers[0], last)
-        code.copy(descriptor, kept, SIZE)
+        with code.kept_memory(8 * (len(numbers) + 1), SIZE) as (last, kept):
+            changed = "false"
+            for index, number in enumerate(numbers):
+                differs = code.let(f"icmp ne i64 {code.load('i64', last, 8 * index)}, {number}")
+                changed = code.let(f"or i1 {changed}, {differs}")
+            with code.when(changed):
+                code.store("i64", 0, last)  # nothing is kept if the driver refuses
+                for index, number in enumerate(numbers[1:], 1):
+                    code.store("i64", number, last, 8 * index)
+                code.expect("eq", "i32", self._emit_encoding(code, descriptor, numbers[0], code.at(last, 8)), 0)
+                code.copy(kept, descriptor, SIZE)
+                code.store("i64", numbers[0], last)
+            code.copy(descriptor, kept, SIZE)
 
     def _emit_encoding(self, code: Emitter, descriptor: str, address: str, geometry: str) -> str:
         items = ctypes.c_uint32 * self._rank
