@@ -4,11 +4,14 @@ import re
 
 import numpy as np
 import pytest
-from machines import Machine, ints, notes, same
+from machines import Machine, ints, notes, programs, same
 
 import tilecore
 import tilecore.language as T
+from tilecore import testing
 from tilecore.errors import UnsupportedError
+from tilecore.options import CompileOptions
+from tilecore_cuda.toolchains.flags import for_binary
 
 
 def matmul(dtype, sums, K=128):
@@ -111,3 +114,62 @@ def test_a_cluster_that_could_not_be_launched_is_refused_with_its_line(target, s
 
     with pytest.raises(UnsupportedError, match=rf"(?s){reason}.*cluster_dims=size"):
         tilecore.compile(main, target=f"cuda:{target}")
+
+
+@pytest.mark.parametrize(
+    ("arch", "release", "built"),
+    [
+        ("sm_120", "13.0", "sm_120f"),
+        ("sm_120", "12.8", "sm_120a"),
+        ("sm_121a", "13.0", "sm_121a"),
+        ("sm_89", "13.0", "sm_89"),
+    ],
+)
+def test_blackwell_is_built_for_an_architecture_that_has_setmaxnreg(arch, release, built):
+    assert for_binary(CompileOptions(target=f"cuda:{arch}").context(), release).target.arch == built
+
+
+@pytest.mark.parametrize("arch", ["sm_100", "sm_120", "sm_121"])
+def test_blackwells_consumers_get_the_registers_that_a_large_tile_needs(arch):
+    kernel = tilecore.compile(
+        programs.matmul(T, 512, 512, 512, "float16", "float16", False, (128, 256, 64), 2, 256), 2, f"cuda:{arch}"
+    )
+    assert "setmaxnreg" in kernel.get_kernel_source()
+    assert kernel.artifact.binary.resources["spill_store_bytes"] == 0
+
+
+def test_mma_sync_takes_square_shares_unless_the_rows_are_used_again():
+    plain = programs.matmul(T, 128, 256, 128, "float16", "float16", False, (128, 256, 64), 2, 256)
+    attention = programs.attention(T, 1, 1, 128, 64, "float16", False, (128, 64), 1, 256)
+    shares = [notes(tilecore.compile(each, target="cuda-sim:sm_120"), "lower-products") for each in (plain, attention)]
+    assert [set(re.findall(r"\d x \d", text)) for text in shares] == [{"2 x 4"}, {"8 x 1"}]
+
+
+def test_mma_sync_gives_up_no_block_for_a_stage_that_was_not_asked_for():
+    attention = programs.attention(T, 4, 16, 4096, 64, "float16", False, (128, 64), 1, 128)
+    assert 2 * (tilecore.compile(attention, target="cuda-sim:sm_120").report.shared_bytes + 1024) <= 100 * 1024
+
+
+ON_HOPPER = {"tilecore.cuda.binary_arch": "sm_90a"}
+
+
+def test_another_architectures_binary_has_the_targets_own_source():
+    own, other = (tilecore.compile(matmul("int8", "int32"), 2, "cuda:sm_75", configs) for configs in ({}, ON_HOPPER))
+    assert own.get_kernel_source() == other.get_kernel_source() and own.binary != other.binary
+    assert "--gpu-architecture=sm_90a" in other.report.flags
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arch", ["sm_75", "sm_120"])
+@pytest.mark.parametrize("case", testing.CASES)
+def test_hopper_runs_another_generations_code(case, arch):
+    gpu = Machine("cuda")
+    assert testing.check_case(case, f"cuda:{arch}", to_device=gpu.put, to_host=gpu.get, pass_configs=ON_HOPPER)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "sums"), [("float16", "float32"), ("float16", "float16"), ("int8", "int32")])
+def test_hopper_runs_turings_instructions(dtype, sums):
+    a, b = ints((64, 128), dtype, -2, 3), ints((128, 128), dtype, -2, 3, seed=1)
+    got = Machine("cuda:sm_75").run(matmul(dtype, sums), a, b, out_idx=2, pass_configs=ON_HOPPER)
+    same(got, (a.astype("float32") @ b.astype("float32").T).astype(sums))

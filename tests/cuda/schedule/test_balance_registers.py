@@ -29,6 +29,6 @@ def test_a_block_with_no_producer_is_left():
     assert not after("balance-registers", matmul(stages=0)).changed
 
 
-def test_a_chip_without_the_instruction_is_left():
-    result = after("balance-registers", matmul(), target="cuda:sm_120")
-    assert result.find(ir.Produce) and not result.changed
+def test_consumer_blackwell_gives_its_consumers_the_registers_too():
+    result = after("balance-registers", matmul(128, 256, tile=(128, 256, 32), threads=256), target="cuda:sm_120")
+    assert [stmt.increase for stmt in result.find(isa.SetMaxRegisters)] == [False, True]

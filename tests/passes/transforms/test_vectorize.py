@@ -193,3 +193,13 @@ def test_a_value_that_an_earlier_lane_changes_is_loaded_by_each():
             X[4 * t + lane] = first
 
     assert moves(body)[1] == set()
+
+
+@pytest.mark.parametrize(("shift", "loops"), [(0, 4), (1, 2)])
+def test_a_formula_of_very_many_loads_is_cut_until_a_lane_reads_what_another_wrote(shift, loops):
+    def body(X, Y, n, t):
+        for lane in T.vectorized(2):
+            Y[4 * t + lane + shift] = sum(X[2 * t + lane + 2 * k] if k != 150 else Y[4 * t + lane] for k in range(400))
+
+    result = after("vectorize", small(body, length=1024)).simulated()
+    assert sum(isinstance(loop.body[0], ir.Store | ir.Let) for loop in result.find(ir.For)) == loops

@@ -13,8 +13,26 @@ import attrs
 
 from tilecore.analysis import ThreadGroup
 from tilecore.context import PassContext
-from tilecore.ir import WARP, Digit, DType, Expr, Gemm, Launch, Layout, Scope, Stmt, WarpPolicy, build
+from tilecore.ir import (
+    WARP,
+    Atomic,
+    Digit,
+    DType,
+    Expr,
+    Gemm,
+    Launch,
+    Layout,
+    Reduce,
+    Region,
+    Scan,
+    Scope,
+    Stmt,
+    WarpPolicy,
+    build,
+    visit,
+)
 from tilecore.ir.dtypes import FLOAT16
+from tilecore_cuda.analysis.thread_count import ignores_threads
 from tilecore_cuda.chip import WARPGROUP, chip, uses_wgmma
 from tilecore_passes.layouts.demands import Demands
 
@@ -88,6 +106,21 @@ def operand_types(gemm: Gemm, ctx: PassContext) -> tuple[DType, DType] | None:
     return (a, b) if floats or (a in _BYTES and b in _BYTES and c == "int32") else None
 
 
+def _only_multiplies(launch: Launch) -> bool:
+    """Whether nothing gains from a policy: no result is reduced or multiplied again, and no thread can be told apart.
+
+    A square share is then best for `mma.sync`. A warp that has 64 x 64 of a result loads 128 rows of operands for each
+    step along K, where one that has 16 x 256 loads 272.
+    """
+    for stmt in visit.walk(launch.body):
+        match stmt:
+            case Gemm(a=Region(buffer)) | Atomic(buffer=buffer) if buffer.scope is Scope.FRAGMENT:
+                return False
+            case Reduce() | Scan():
+                return False
+    return ignores_threads(launch)
+
+
 def gemm_layouts(stmt: Stmt, group: ThreadGroup, launch: Launch, ctx: PassContext) -> Sequence[Demands] | None:
     """The layout rule for GEMMs."""
     if not isinstance(stmt, Gemm) or not (types := operand_types(stmt, ctx)):
@@ -99,13 +132,15 @@ def gemm_layouts(stmt: Stmt, group: ThreadGroup, launch: Launch, ctx: PassContex
     in_registers = a.scope is Scope.FRAGMENT and not stmt.transpose_a and a.dtype == types[0]
     is_across = stmt.transpose_a or not stmt.transpose_b
     suits_wgmma = uses_wgmma(ctx) and not (is_across and types[0].bits != 16)
+    is_free = not suits_wgmma and stmt.policy is not WarpPolicy.SQUARE and _only_multiplies(launch)
+    policy = WarpPolicy.SQUARE if is_free else stmt.policy
 
     def cost(way: Partition) -> tuple[int, ...]:
         """A warpgroup reads all of its columns of B whatever its rows, so it gains nothing from a square share."""
         by_warpgroups = suits_wgmma and way.is_by_warpgroups
-        if by_warpgroups or in_registers or stmt.policy is WarpPolicy.FULL_ROW:
+        if by_warpgroups or in_registers or policy is WarpPolicy.FULL_ROW:
             return way.replicas, not by_warpgroups, way.columns
-        shape = way.rows if stmt.policy is WarpPolicy.FULL_COL else m // way.rows + n // way.columns
+        shape = way.rows if policy is WarpPolicy.FULL_COL else m // way.rows + n // way.columns
         return way.replicas, True, shape, way.columns
 
     return [

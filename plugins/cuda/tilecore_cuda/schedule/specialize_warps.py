@@ -51,7 +51,7 @@ from tilecore.ir.dtypes import INT32, UINT32
 from tilecore.ir.simplify import Facts
 from tilecore_cuda.analysis.costs import only_multiplies
 from tilecore_cuda.analysis.registers import blocks_by_registers, blocks_for_each_multiprocessor
-from tilecore_cuda.chip import SLOT_BYTES, WARPGROUP, chip
+from tilecore_cuda.chip import SLOT_BYTES, WARPGROUP, chip, uses_wgmma
 from tilecore_cuda.nodes import with_parts_combined
 from tilecore_cuda.options import NO_MORE_STAGES
 from tilecore_cuda.schedule.producer import Feed, LoadPlan, plan_loads
@@ -139,8 +139,9 @@ def _or_fewer(stages: dict[Feed, int]) -> Iterator[dict[Feed, int]]:
 def _choices(plan: LoadPlan, launch: Launch, ctx: PassContext) -> Iterator[dict[Feed, int]]:
     """The slots of each channel, best first. Rings grow past what is asked while as many blocks still run at once.
 
-    A second slot is worth any cost within a loop, since no load overlaps a GEMM without it. Outside one, it lets a
-    persistent grid start the next tile's load early.
+    A second slot is worth any cost within a loop, since no load overlaps a GEMM without it. With `mma.sync` it is not
+    worth a block, whose warps hide each other's waits. Outside a loop, it lets a persistent grid start the next tile's
+    load early.
     """
     asked = {feed: max(feed.stages, 1) for feed in plan.feeds}
     fed, grows = {span.root for span in plan.spans}, not ctx[NO_MORE_STAGES]
@@ -153,6 +154,8 @@ def _choices(plan: LoadPlan, launch: Launch, ctx: PassContext) -> Iterator[dict[
         return min(chip(ctx).blocks_that_fit(launch.threads + WARPGROUP, size), most)
 
     least = {feed: max(count, 2) if feed.stages and grows else count for feed, count in asked.items()}
+    if not uses_wgmma(ctx) and blocks(least) < blocks(asked):
+        least = asked
     better = [least]
     if launch.resident:
         spare = {feed: count if feed.stages else 2 for feed, count in least.items()}

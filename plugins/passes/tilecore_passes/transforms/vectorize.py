@@ -61,6 +61,7 @@ from tilecore.ir.simplify import Facts
 from tilecore_passes.analysis.addresses import VECTOR_BITS, as_index, in_bounds
 from tilecore_passes.options import NO_VECTORS
 from tilecore_passes.rewriting.held_elements import is_read_first, revisited_elements, with_stand_in
+from tilecore_passes.rewriting.long_formulas import cut_at_names
 
 __all__ = ["Vectorize"]
 
@@ -213,6 +214,9 @@ class _Loop:
                 return moves
         if self.lanes == 1 or None in self.uses.written:
             return (self.scalar(body),)
+        if cut := cut_at_names(self.loop, self.may_come_first):
+            arrays, parts = cut
+            return (*arrays, *(stmt for part in parts for stmt in self.again(part, self.facts)))
         return self.with_element_held() or self.through_registers()
 
     def split(self, buffer: Buffer, indices: tuple[Expr, ...]) -> tuple[tuple[Expr, ...], Expr] | None:
