@@ -12,7 +12,7 @@ THREADED_TESTS := tests/core/driver/test_threads.py tests/core/driver/test_forki
 # Tests start many interpreters, each of which would otherwise compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test oldest free-threaded lint format
+.PHONY: quickstart test oldest free-threaded aarch64 lint format
 
 quickstart: $(VENV)/.bare $(if $(HAS_GPU),$(VENV)/.gpu)
 	$(BIN)/python examples/quickstart.py
@@ -32,6 +32,10 @@ free-threaded:
 	$(FREE_THREADED) -m venv $(VENV)-free-threaded
 	$(VENV)-free-threaded/$(PIP) -e . -e 'plugins/cuda[headers]' pytest pytest-timeout hypothesis
 	$(VENV)-free-threaded/bin/python -m pytest -q --target=cpu $(or $(ARGS),$(THREADED_TESTS))
+
+# The CPU backend on an emulated Arm host: a quick share of its tests, or else those in ARGS. It needs Debian.
+aarch64:
+	$(PYTHON) tests/install/aarch64.py $(VENV)-aarch64 $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

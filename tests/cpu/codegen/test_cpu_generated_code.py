@@ -1,5 +1,6 @@
 """The generator's atomics, and its instructions for each family of processors."""
 
+import ctypes
 import re
 import struct
 
@@ -55,6 +56,31 @@ def test_code_for_aarch64_assembles_to_vector_instructions(func, mask, opcode):
 def test_code_for_avx512_assembles_to_the_widest_instructions_on_any_host(func, opcodes):
     prefix = rb"(?s)\x62..[\x40-\x5f\xc0-\xdf]"  # EVEX, with a length of 512 bits
     assert len(re.findall(prefix + b"[%s]" % opcodes, tilecore.compile(func, -1, "cpu:avx512").binary)) >= 2
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+@pytest.mark.parametrize(
+    ("order", "acquires", "releases"), [("relaxed", 0, 0), ("acquire", 1, 0), ("release", 0, 1), ("seq_cst", 1, 1)]
+)
+def test_an_atomic_keeps_its_memory_order_on_aarch64(dtype, order, acquires, releases):
+    """Every order is the same instruction on x86-64, so no run there, emulated or not, would show one that was lost."""
+
+    @T.prim_func
+    def main(Flags: T.Tensor((2,), dtype)):
+        with T.Kernel(4, threads=1):
+            Flags[1] = T.atomic_add(Flags[0], 1, memory_order=order, return_prev=True)
+
+    binary = tilecore.compile(main, target="cpu:neon").binary
+    words = np.frombuffer(binary, "<u4", len(binary) // 4)
+    # Bit 15 makes `ldxr` into `ldaxr`, and `stxr` into `stlxr`.
+    loads, stores = (set(words[words & 0xFFE07C00 == opcode] >> 15 & 1) for opcode in (0x88407C00, 0x88007C00))
+    assert (loads, stores) == ({acquires}, {releases})
+
+
+@pytest.mark.skipif(host().family != "aarch64", reason="needs an AArch64 host")
+def test_the_host_has_single_instruction_atomics_if_linux_says_so():
+    capabilities, atomics = 16, 1 << 8  # AT_HWCAP and HWCAP_ATOMICS
+    assert ("lse" in host().features) == bool(ctypes.CDLL(None).getauxval(capabilities) & atomics)
 
 
 def test_code_for_another_processor_is_not_run():

@@ -59,16 +59,16 @@ def thread_ids():
 
 
 def count_threads():
-    kernel = reversing()
+    others, kernel = set(thread_ids()) - {os.getpid()}, reversing()  # an emulator has a thread of its own
     check(kernel, rows=2)
-    assert len(thread_ids()) == 1, "a small launch started the pool"
+    assert len(thread_ids()) == 1 + len(others), "a small launch started the pool"
     check(kernel)
     first = thread_ids()
     for rows in (0, 1, 2, 63, 200, 1001):
         check(kernel, rows)
     assert thread_ids() == first
-    assert all(os.sched_getaffinity(thread) == os.sched_getaffinity(0) for thread in first)
-    print(len(first))
+    assert all(os.sched_getaffinity(thread) == os.sched_getaffinity(0) for thread in set(first) - others)
+    print(len(first) - len(others))
 
 
 def wait_for_a_signal():
@@ -171,8 +171,9 @@ def fork_while_busy():
         for _ in range(10):
             if not (child := os.fork()):
                 try:
+                    others = len(thread_ids()) - 1
                     check(kernel)
-                    os._exit(len(thread_ids()))
+                    os._exit(len(thread_ids()) - others)
                 finally:
                     os._exit(99)
             statuses.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
@@ -266,6 +267,9 @@ def exhaust_memory():
     with open("/proc/self/statm") as file:
         used = int(file.read().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (used + 3 * WIDE, -1))
+    if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
+        print("no limit")
+        return
     with pytest.raises(tilecore.TileError) as refusal:
         kernel(np.zeros((0, WIDE), "int32"), np.zeros(0, "int32"))
     check(small, rows=20)
@@ -275,7 +279,9 @@ def exhaust_memory():
 @linux
 def test_tiles_that_do_not_fit_in_memory_are_an_error(monkeypatch):
     monkeypatch.setenv("MALLOC_ARENA_MAX", "1")  # or the allocator finds room that it reserved for other threads
-    assert "bytes for its tiles, and they could not be allocated" in in_new_process(exhaust_memory, threads=2)
+    if (said := in_new_process(exhaust_memory, threads=2)) == "no limit":
+        pytest.skip("this system ignores a limit on memory, as QEMU does")
+    assert "bytes for its tiles, and they could not be allocated" in said
 
 
 if __name__ == "__main__":
