@@ -18,7 +18,8 @@ _METADATA = frozenset(
     ("shape", "dtype", "ndim", "device", "size", "stride", "strides", "numel", "dim", "itemsize", "element_size")
 )
 _NAMING = frozenset((*dis.hasname, *dis.haslocal, *dis.hasfree))
-_WITH_MEANINGFUL_ARGUMENT = _NAMING | {*dis.hasconst, *dis.hascompare, dis.opmap["BINARY_OP"]}
+_IMMEDIATE = [dis.opmap[name] for name in ("BINARY_OP", "LOAD_SMALL_INT") if name in dis.opmap]  # the second from 3.14
+_WITH_MEANINGFUL_ARGUMENT = _NAMING | {*dis.hasconst, *dis.hascompare, *_IMMEDIATE}
 
 
 def nested_code(code: types.CodeType) -> list[types.CodeType]:

@@ -14,6 +14,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from gemm_programs import matmul
 from native.handmade import went_native
 
 import tilecore
@@ -160,6 +161,19 @@ def test_threads_share_kernels_from_their_first_call_into_native_code():
         assert went_native(kernel, np.zeros(4, "float32"))
 
 
+def test_threads_that_write_tensors_lose_no_version():
+    torch = pytest.importorskip("torch")
+    kernel, whole = tilecore.compile(adder(1), target="cpu"), torch.zeros(THREADS, 64)
+
+    def call(number):
+        x, y = torch.full((64,), float(number)), whole[number]  # views share their base's counter
+        for _ in range(5000):
+            kernel(x, y)
+
+    together(call)
+    assert whole._version == THREADS * 5000 and whole[:, 0].tolist() == list(range(1, THREADS + 1))
+
+
 def test_threads_trace_compile_and_call_the_same_functions():
     lazy = tilecore.jit(adder, out_idx=-1, target="cpu")
 
@@ -179,6 +193,13 @@ def test_threads_trace_compile_and_call_the_same_functions():
             assert (lazy(k)(x) == number + k).all() and (scale(x, k) == number * k).all()
 
     together(call)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda-sim:sm_90a"])
+def test_threads_that_lower_one_program_get_what_one_thread_does(target):
+    program = matmul(128, 128, 128)
+    found = together(lambda _: str(tilecore.lower(program, target)))
+    assert set(found) == {str(tilecore.lower(program, target))}
 
 
 def test_a_fork_does_not_disturb_threads_that_run_python(site):

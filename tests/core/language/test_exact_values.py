@@ -22,7 +22,8 @@ FLOATS = {
     "root": (lambda i: math.sqrt(i), lambda i: T.sqrt(i)),
     "extreme": (lambda i: max(0.1, i), lambda i: T.max(0.1, i)),
     "sigmoid": (lambda i: 1 / (1 + math.exp(-0.1)), lambda i: T.sigmoid(0.1)),
-    "long sum": (lambda i: sum(i * 0.1 for _ in range(200)), lambda i: sum(i * 0.1 for _ in range(200))),
+    # From Python 3.12, `sum` of floats makes up for its rounding. A kernel's adds one term after another.
+    "long sum": (lambda i: np.cumsum([i * 0.1] * 200)[-1], lambda i: sum(i * 0.1 for _ in range(200))),
 }
 
 
