@@ -85,7 +85,7 @@ def test_what_a_page_points_at_exists(page):
     paths = [re.match(r"(\./)?(benchmarks|examples|plugins|tests)/[\w./-]*", word) for line in used for word in line]
     assert [path for path in links + [ROOT / found[0] for found in paths if found] if not path.exists()] == []
     targets = {command[1] for command in used if command[:1] == ["make"] and command[1:]}
-    assert targets <= set(re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
+    assert targets <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
 
 
 def test_every_hook_is_documented_with_its_arguments():
