@@ -45,11 +45,14 @@ class TargetKind:
     priority: int = 0
     is_usable: Callable[[], bool] = lambda: True
     #: The class names of the `ir.Composite` statements that its passes take as they are. Others are expanded for it.
+    #: A base class's name stands for its subclasses.
     composites: tuple[str, ...] = ()
     #: For a device's target: the kind that runs the result of the same passes on the host.
     simulator: str = ""
     #: Given the architecture, values for options that describe the device here. `pass_configs` override them.
     device_options: Callable[[str], Mapping[str, Any]] = lambda arch: {}
+    #: Whether plugins' lowering rules get a `Composite` before it is expanded. A target that checks them says no.
+    lowers_composites: bool = True
 
 
 @attrs.frozen

@@ -6,8 +6,9 @@ from tilecore import preconditions
 from tilecore.backend import Artifact, Signature, Toolchain
 from tilecore.bundle import Report, SharedBuffer
 from tilecore.compiled import Recipe
-from tilecore.ir import Address, Atomic, Buffer, Kernel, Let, Mode, Note, Stmt, Store, visit
+from tilecore.ir import Address, Atomic, Buffer, Kernel, Let, Level, Mode, Note, Stmt, Store, visit
 from tilecore.keys import Key
+from tilecore.running import reproducible
 from tilecore.targets import Backend
 from tilecore.zeroing import is_only_added_to
 
@@ -36,6 +37,8 @@ def signature_of(recipe: Recipe, lowered: Kernel) -> Signature:
     kernels = (recipe.kernel, lowered) if recipe.pipeline else (recipe.kernel,)
     code = [stmt for kernel in kernels for launch in kernel.launches for stmt in launch.body]
     used = {buffer.root for buffer in visit.buffers(code)}
+    if recipe.kernel.level is not Level.TILE:  # its instructions may reach a tensor through a descriptor
+        used.update(param for param in lowered.params if isinstance(param, Buffer))
     written: set[Buffer] = set()
     undeclared: list[Stmt] = []
     for stmt in visit.walk(code):
@@ -64,7 +67,8 @@ def signature_of(recipe: Recipe, lowered: Kernel) -> Signature:
 
 def build(recipe: Recipe, toolchain: Toolchain, key: Key) -> tuple[Artifact, Report]:
     ctx, lowered = recipe.ctx, preconditions.with_exact_grids(recipe.lower())
-    source = Backend(ctx.target).generator()(lowered, ctx)
+    with reproducible(lowered, ctx, None):
+        source = Backend(ctx.target).generator()(lowered, ctx)
     artifact = Artifact(ctx.target, signature_of(recipe, lowered), source, toolchain.build(source, ctx))
     uncached = (Note("cache", f"this kernel is compiled every time, because {key.obstacle}"),) if key.obstacle else ()
     return artifact, Report(

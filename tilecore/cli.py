@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tilecore
-from tilecore import cache, probing
+from tilecore import cache, opt, probing
 from tilecore.device import processors
 from tilecore.errors import TileError
 from tilecore.options import declared_options
@@ -77,6 +77,12 @@ def passes(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def optimize(arguments: argparse.Namespace) -> int:
+    """Read a kernel's IR as text, run the passes named, and print the IR that they leave."""
+    opt.run(arguments)
+    return 0
+
+
 def manage_cache(arguments: argparse.Namespace) -> int:
     """Show the cache's folder and size, or remove its kernels."""
     if arguments.action == "clear":
@@ -102,7 +108,14 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"tilecore {tilecore.__version__}")
     choices = parser.add_subparsers(required=True, metavar="COMMAND")
     commands = {}
-    functions = {"doctor": doctor, "conform": conform, "passes": passes, "cache": manage_cache, "run": run}
+    functions = {
+        "doctor": doctor,
+        "conform": conform,
+        "passes": passes,
+        "opt": optimize,
+        "cache": manage_cache,
+        "run": run,
+    }
     for name, command in functions.items():
         commands[name] = choices.add_parser(name, help=command.__doc__, description=command.__doc__)
         commands[name].set_defaults(command=command)
@@ -111,6 +124,7 @@ def _parser() -> argparse.ArgumentParser:
     commands["conform"].add_argument("--device", type=int, default=0, help="the device's number (default: 0)")
     commands["conform"].add_argument("--output", help="the report's file (default: a new one in this folder)")
     commands["passes"].add_argument("target", nargs="?", help="such as cpu or cuda:sm_90a")
+    opt.add_arguments(commands["opt"])
     commands["cache"].add_argument("action", choices=("info", "clear"))
     commands["run"].add_argument("--target", help="compile every kernel for this target, whichever it names")
     commands["run"].add_argument("script")

@@ -17,8 +17,9 @@ from tilecore.context import PassContext, Target
 from tilecore.errors import TileError
 from tilecore.gate import Gate, is_dynamo_tracing
 from tilecore.gradients import Gradient, Names, Request
-from tilecore.ir import Buffer, DType, Expr, Kernel, Var, static
-from tilecore.pipeline import Pipeline, Step, without_composites
+from tilecore.ir import Buffer, DType, Expr, History, Kernel, Level, Var, static, visit
+from tilecore.pipeline import Pipeline
+from tilecore.running import Step, is_foreign, passes_done, without_composites
 from tilecore.targets import Backend, is_on_host
 
 
@@ -31,15 +32,25 @@ class Recipe:
     pipeline: Pipeline | None
 
     def passes(self) -> Pipeline:
-        return self.pipeline or Pipeline.default(self.ctx.target)
+        return self.pipeline or Pipeline.default(self.ctx.target).remaining(self.kernel)
 
     def lower(self, observe: Callable[[Step], object] | None = None, until: str | None = None) -> Kernel:
         """Run the passes. A call in place is allowed only under the default ones, which keep reads before writes."""
         from tilecore.analysis.in_place import in_place_pairs  # which a hit of the cache never loads
 
-        in_place = () if self.pipeline else in_place_pairs(without_composites(self.kernel))
-        kernel = attrs.evolve(self.kernel, in_place=in_place)
-        return (self.passes().until(until) if until else self.passes()).run(kernel, self.ctx, observe)
+        kernel, target = self.kernel, self.ctx.target
+        done, passes = passes_done(kernel, target), self.passes().until(until) if until else self.passes()
+        if self.pipeline or not set(done) <= set(Backend(target).kind.passes):
+            kernel = attrs.evolve(kernel, in_place=())
+        elif kernel.level is Level.TILE and not done:
+            kernel = attrs.evolve(kernel, in_place=in_place_pairs(without_composites(kernel, _foreign(kernel))))
+        lowered = passes.run(kernel, self.ctx, observe)
+        return attrs.evolve(lowered, history=History(str(target), done + passes.names)) if passes.passes else lowered
+
+
+def _foreign(kernel: Kernel) -> tuple[str, ...]:
+    """The classes of plugins' statements. A rule may lower those in another way than they expand."""
+    return tuple({type(s).__name__ for launch in kernel.launches for s in visit.walk(launch.body) if is_foreign(s)})
 
 
 @attrs.frozen

@@ -13,7 +13,7 @@ import attrs
 from tilecore import bundle, cache, forking
 from tilecore.compiled import CompiledKernel, Recipe
 from tilecore.errors import KernelWarning, TileError
-from tilecore.ir import Buffer, Kernel
+from tilecore.ir import Buffer, Kernel, Level
 from tilecore.keys import cache_key
 from tilecore.options import TOOLCHAIN, CompileOptions
 from tilecore.pipeline import Pipeline
@@ -50,6 +50,8 @@ def recipe_of(func: Any, options: CompileOptions) -> Recipe:
     kernel = with_sums_cleared(_with_outputs(_traced(func), options.out_idx))
     if kernel.configs:
         options = attrs.evolve(options, pass_configs=kernel.configs | options.pass_configs)
+    if kernel.history and kernel.level is not Level.TILE and not (options.target or options.pipeline):
+        options = attrs.evolve(options, target=kernel.history.target)
     ctx, pipeline = options.context(), options.pipeline
     is_default = pipeline is None or pipeline.passes == Pipeline.default(ctx.target).passes
     return Recipe(kernel, ctx, None if is_default else pipeline)

@@ -8,7 +8,7 @@ import attrs
 
 __all__ = [
     "AlignmentError", "ArgumentError", "CheckError", "GradientWarning", "InternalError", "KernelWarning", "Loc",
-    "TileError", "TuningWarning", "UnsupportedError",
+    "ParseError", "TileError", "TuningWarning", "UnsupportedError",
 ]  # fmt: skip
 
 
@@ -42,6 +42,23 @@ class TileError(Exception):
 
 class UnsupportedError(TileError):
     """A legal program uses something that its target cannot do."""
+
+
+class ParseError(TileError):
+    """Text is not valid IR. `loc` and `column`, which counts from one, say where; `source` is that line."""
+
+    def __init__(self, message: str, loc: Loc | None = None, column: int = 1, source: str = "") -> None:
+        super().__init__(message, loc)
+        self.column, self.source = column, source
+
+    @property
+    def line(self) -> int:
+        return self.loc.line if self.loc else 0
+
+    def __str__(self) -> str:
+        start = max(self.column - 60, 0)
+        excerpt = "".join(each if each.isprintable() else " " for each in self.source[start : start + 116])
+        return f"{self.loc}:{self.column}: {self.message}\n    {excerpt}\n    {' ' * (self.column - 1 - start)}^"
 
 
 class ArgumentError(TileError):

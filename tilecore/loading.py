@@ -14,7 +14,7 @@ from typing import Any
 #: When tilecore was imported. A source file changed after that may differ from the code that is running.
 IMPORTED_AT = time.time()
 
-_TOOLS = ("explain", "profiler", "torch_ops", "unaligned")
+_TOOLS = ("explain", "plugins", "profiler", "torch_ops", "unaligned")
 
 
 def __getattr__(name: str) -> Any:

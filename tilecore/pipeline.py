@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-import os
-import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
 
-from tilecore.context import Pass, PassContext, Target
-from tilecore.errors import InternalError, TileError
-from tilecore.ir import Composite, Kernel, Stmt, visit
-from tilecore.plugins import registry, suggest
+from tilecore.context import Pass, PassContext, Phase, Target
+from tilecore.errors import TileError
+from tilecore.ir import Kernel, Level
+from tilecore.plugins import PluginWarning, registry, suggest
+from tilecore.running import Step, described, is_foreign, passes_done, run_passes, without_composites
 from tilecore.targets import Backend, TargetLike, resolve_target
 
+__all__ = ["Pipeline", "Step", "without_composites"]
 
-@attrs.frozen
-class Step:
-    """What one pass did."""
+_SIDES = ("before", "after")
 
-    name: str
-    before: Kernel
-    after: Kernel
-    seconds: float
+
+def _constraint(one: Pass, side: str) -> tuple[str, ...]:
+    names = getattr(one, side, ())
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def _precedes(first: Pass, second: Pass) -> bool:
-    return second.name in getattr(first, "before", ()) or first.name in getattr(second, "after", ())
+    return second.name in _constraint(first, "before") or first.name in _constraint(second, "after")
 
 
 def _phase(one: Any) -> int:
@@ -49,7 +48,7 @@ def _ordered(passes: Iterable[Pass]) -> list[Pass]:
     return done
 
 
-def _offered(target: Target | None, names: Iterable[str]) -> Iterator[Pass]:
+def offered(target: Target | None, names: Iterable[str]) -> Iterator[Pass]:
     if target is None:
         raise TileError("a pass can be given by name only to a pipeline that began as Pipeline.default(target)")
     offers = Backend(target).passes()
@@ -60,42 +59,17 @@ def _offered(target: Target | None, names: Iterable[str]) -> Iterator[Pass]:
         yield offers[name]
 
 
-def _described(one: Pass) -> str:
-    module = str(getattr(one, "__module__", None))
-    owners = (p for p in registry().plugins if module.partition(".")[0] in p.packages)
-    return f"the pass {one.name!r} (from {next((f'{p.distribution} {p.version}' for p in owners), module)})"
-
-
-def _verify(kernel: Kernel, culprit: str) -> None:
-    from tilecore.ir.verify import VerifyError, verify
-
-    try:
-        verify(kernel)
-    except VerifyError as error:
-        raise VerifyError(f"{culprit} left invalid IR: {error}") from None
-
-
-def _apply(one: Pass, kernel: Kernel, ctx: PassContext) -> Kernel:
-    try:
-        result = one(kernel, ctx)
-    except TileError:
-        raise
-    except Exception as error:
-        raise InternalError(f"{_described(one)} failed on {kernel.name}: {type(error).__name__}: {error}") from error
-    if not isinstance(result, Kernel):
-        raise InternalError(f"{_described(one)} returned {type(result).__name__}, where a Kernel was expected")
-    if (result.params, result.outputs) != (kernel.params, kernel.outputs):
-        raise InternalError(f"{_described(one)} changed the kernel's parameters or outputs")
-    return result
-
-
-def without_composites(kernel: Kernel, kept: tuple[str, ...] = ()) -> Kernel:
-    """Expand each `Composite` whose class is not named in `kept`."""
-
-    def is_known(stmt: Stmt) -> bool:
-        return not isinstance(stmt, Composite) or type(stmt).__name__ in kept
-
-    return visit.map_launch_bodies(kernel, lambda launch: visit.expanded(launch.body, is_known))
+def _warn_of_unknown_names(passes: Iterable[Pass], present: Iterable[str], target: Target | None) -> None:
+    """A constraint binds only where its pass is in the pipeline, so a misspelt one would never bind."""
+    named = [(p, side, name) for p in filter(is_foreign, passes) for side in _SIDES for name in _constraint(p, side)]
+    if not named:
+        return
+    known = {*present, *(name for kind in registry().targets.unambiguous() for name in kind.passes)}
+    known.update(Backend(target).passes() if target else ())
+    for one, side, name in named:
+        if name not in known:
+            message = f"{described(one)} is to run {side} {name!r}, but no pass of that name is known."
+            warnings.warn(message + suggest(str(name), known), PluginWarning, stacklevel=1)
 
 
 def _as_tuple(passes: Iterable[Pass]) -> tuple[Pass, ...]:
@@ -123,7 +97,7 @@ class Pipeline:
     def default(cls, target: TargetLike = None) -> Pipeline:
         """The passes that a target runs unless it is given others."""
         resolved = resolve_target(target)
-        return cls(_ordered(_offered(resolved, Backend(resolved).kind.passes)), resolved)
+        return cls(_ordered(offered(resolved, Backend(resolved).kind.passes)), resolved)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -139,10 +113,13 @@ class Pipeline:
         return self.names.index(name)
 
     def _resolved(self, one: Pass | str) -> Pass:
-        return next(_offered(self.target, [one])) if isinstance(one, str) else one
+        return next(offered(self.target, [one])) if isinstance(one, str) else one
 
     def _spliced(self, start: int, stop: int, *new: Pass | str) -> Pipeline:
-        return attrs.evolve(self, passes=(*self.passes[:start], *map(self._resolved, new), *self.passes[stop:]))
+        added = tuple(map(self._resolved, new))
+        result = attrs.evolve(self, passes=(*self.passes[:start], *added, *self.passes[stop:]))
+        _warn_of_unknown_names(added, (*self.names, *result.names), self.target)
+        return result
 
     def insert_before(self, name: str, new: Pass | str) -> Pipeline:
         return self._spliced(self._position(name), self._position(name), new)
@@ -167,22 +144,20 @@ class Pipeline:
         position = next((k for k, is_later in enumerate(later) if is_later), len(self.passes))
         return self._spliced(position, position, one)
 
+    def remaining(self, kernel: Kernel) -> Pipeline:
+        """The passes that a kernel still needs, going by its history and its level."""
+        done = passes_done(kernel, self.target) if self.target else ()
+        missing = [position for position, name in enumerate(self.names) if name not in done]
+        if kernel.level is Level.TILE:
+            return self._spliced(0, min(missing, default=len(self.passes)))
+        if len(missing) < len(self.passes):  # it is too late for an earlier pass that was left out
+            return self._spliced(0, max(set(range(len(self.passes))).difference(missing)) + 1)
+        least = Phase.SCHEDULE if kernel.level is Level.SCHEDULED else Phase.FINISH
+        if kernel.history and any(getattr(one, "phase", 0) >= Phase.SCHEDULE for one in self.passes):
+            raise TileError(f"{kernel.name} was lowered for '{kernel.history.target}', not '{self.target}'", kernel.loc)
+        return attrs.evolve(self, passes=[one for one in self.passes if getattr(one, "phase", 0) >= least])
+
     def run(self, kernel: Kernel, ctx: PassContext, observe: Callable[[Step], object] | None = None) -> Kernel:
-        """Run each pass. With `TILECORE_VERIFY=1`, check the IR that each one leaves."""
-        backend = Backend(ctx.target)
-        layout, lowering = backend.rules("tilecore_layout_rules"), backend.rules("tilecore_lowering_rules")
-        ctx = attrs.evolve(ctx, layout_rules=layout + ctx.layout_rules, lowering_rules=lowering + ctx.lowering_rules)
-        verifying = os.environ.get("TILECORE_VERIFY", "0") not in ("", "0")
-        if verifying:
-            _verify(kernel, "the frontend")
-        kernel = without_composites(kernel, backend.kind.composites)
-        for one in self.passes:
-            start = time.perf_counter()
-            step = Step(one.name, kernel, _apply(one, kernel, ctx), time.perf_counter() - start)
-            if verifying and step.after is not kernel:
-                _verify(step.after, _described(one))
-            registry().ask("tilecore_after_pass", **attrs.asdict(step, recurse=False), ctx=ctx)
-            if observe:
-                observe(step)
-            kernel = step.after
-        return kernel
+        """Run each pass. The IR that a third party's pass leaves is verified, as all is under `TILECORE_VERIFY=1`."""
+        _warn_of_unknown_names(self.passes, self.names, ctx.target)
+        return run_passes(self.passes, kernel, ctx, observe)

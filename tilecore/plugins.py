@@ -21,6 +21,8 @@ from tilecore.memo import unique
 
 V = TypeVar("V")
 
+_FIRST_PARTY = ("tilecore", "tilecore-cuda", "tilecore-ascend")
+
 
 class PluginWarning(UserWarning):
     """A plugin is broken, and tilecore goes on without it."""
@@ -166,6 +168,9 @@ class Registry:
         self.plugins = tuple(self._hooks)
         self.targets: Offers[TargetKind] = Offers("target", kinds)
         self.packages = tuple(sorted({"tilecore", *(name for plugin in self.plugins for name in plugin.packages)}))
+        own = (name for plugin in self.plugins if plugin.distribution in _FIRST_PARTY for name in plugin.packages)
+        #: The packages of tilecore and of its own backends.
+        self.first_party = frozenset(("tilecore", *own))
 
     def ask(self, hook: str, owner: Plugin | None = None, failed: object = None, **arguments: Any) -> dict[Plugin, Any]:
         """Each plugin's answer but None, beginning with that of `owner`, whose target is being served.

@@ -77,6 +77,13 @@ def resolve_target(target: TargetLike = None, devices: Iterable[int] = ()) -> Ta
     return Target(kind.name, kind.resolve_arch(wanted.arch))
 
 
+def share_passes(first: TargetLike, second: TargetLike) -> bool:
+    """Whether two resolved targets are one, or a device and its simulator."""
+    a, b, kinds = _parse(first), _parse(second), registry().targets
+    simulates = (x.kind in kinds and kinds[x.kind].simulator == y.kind for x, y in ((a, b), (b, a)))
+    return a.arch == b.arch and (a.kind == b.kind or any(simulates))
+
+
 def is_on_host(kind: TargetKind) -> bool:
     """Whether its kernels take arrays in the host's memory."""
     return not kind.devices or HOST.dlpack_type in kind.devices

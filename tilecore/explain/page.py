@@ -6,6 +6,8 @@ import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
+from attrs import evolve
+
 from tilecore.compiled import CompiledKernel
 from tilecore.explain.pictures import layout_picture, lifetimes_picture
 from tilecore.explain.sections import Section, decided, layouts_in_use, replay, sections, tile_type
@@ -54,7 +56,7 @@ def _folded(summary: str, body: str, is_open: bool = False) -> str:
 
 
 def _pass(step: Step, slowest: float) -> str:
-    before, after = show(step.before).splitlines(), show(step.after).splitlines()
+    before, after = (show(evolve(k, notes=(), history=None)).splitlines() for k in (step.before, step.after))
     diff = list(difflib.unified_diff(before, after, lineterm=""))[2:]
     tags = [{"+": "ins", "-": "del"}.get(line[0], "span") for line in diff]
     lines = "\n".join(f"<{tag}>{escape(line)}</{tag}>" for tag, line in zip(tags, diff, strict=True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Generic, Literal, TypeVar
 
@@ -9,11 +10,12 @@ import attrs
 
 from tilecore.errors import Loc
 from tilecore.ir import build
+from tilecore.ir.equality import alike
 from tilecore.ir.expr import Buffer, Expr, Node, Var
 from tilecore.ir.layout import Layout, Swizzle
 from tilecore.ir.stmt import BINDING, Body, Level
 
-__all__ = ["BlockOrder", "Decision", "FrozenMap", "K", "Kernel", "Launch", "Note", "Schedule", "V"]
+__all__ = ["BlockOrder", "Decision", "FrozenMap", "History", "K", "Kernel", "Launch", "Note", "Schedule", "V"]
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -129,6 +131,14 @@ class Launch(Node):
 
 
 @attrs.frozen
+class History(Node):
+    """The passes that a kernel has been through, in order, and their target. A compile goes on from there."""
+
+    target: str
+    passes: tuple[str, ...]
+
+
+@attrs.frozen(auto_detect=True, unsafe_hash=True)
 class Kernel(Node):
     """A traced function.
 
@@ -136,6 +146,10 @@ class Kernel(Node):
     size, read from the arguments at each call; it is never negative. Passes leave `params`, `outputs` and
     those buffers as they are: lowered code reaches a tensor through a view of it. Tensors are taken not to
     overlap, unless they are only read or `in_place` pairs them.
+
+    Two kernels are equal if they differ only in which objects their variables and buffers are, and in the names of
+    those that are not parameters. Sets and dictionaries still hold such twins apart, so that a table keyed by kernel
+    never gives one the other's buffers.
     """
 
     name: str
@@ -153,7 +167,14 @@ class Kernel(Node):
     configs: FrozenMap[str, object] = FrozenMap()
     #: The parameters that passes should add no `alignments` for. One that does so anyway only has more calls refused.
     unaligned: tuple[Buffer, ...] = attrs.field(default=(), kw_only=True)
+    history: History | None = attrs.field(default=None, eq=False, kw_only=True, repr=False)
     loc: Loc | None = attrs.field(default=None, eq=False, kw_only=True, repr=False)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Kernel):
+            return NotImplemented
+        names = ([param.name for param in kernel.params] for kernel in (self, other))
+        return self is other or (operator.eq(*names) and alike(self, other))
 
     @property
     def sizes(self) -> tuple[Var, ...]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Set
+from typing import Any
 
 import attrs
 
-from tilecore.errors import InternalError
-from tilecore.ir import visit
+from tilecore.errors import InternalError, Loc
+from tilecore.ir import fields, visit
 from tilecore.ir.dtypes import BOOL, DType
-from tilecore.ir.expr import Address, Buffer, Const, Expr, Load, Op, Region, Scope, Var
+from tilecore.ir.expr import Address, Buffer, Const, Expr, Load, Node, Op, Region, Scope, Var, static
 from tilecore.ir.kernel import Kernel, Launch
 from tilecore.ir.layout import Layout
 from tilecore.ir.ops import COMBINERS, OPS
@@ -41,10 +42,42 @@ __all__ = ["VerifyError", "verify"]
 class VerifyError(InternalError):
     """IR breaks a rule that passes and backends rely on."""
 
+    def __init__(self, rule: str, culprit: Stmt | Launch | None = None) -> None:
+        super().__init__(rule, *([culprit] if culprit else []))
+        self.rule, self.culprit = rule, culprit
+
+    def __str__(self) -> str:
+        if not isinstance(self.culprit, Stmt):
+            return str(self.args[0])
+        where = f"\n  at {self.culprit.loc.quote()}" if self.culprit.loc else ""
+        return f"{self.args[0]}\n  in `{show(self.culprit).splitlines()[0]}`{where}"
+
 
 def _require(holds: object, rule: str, *culprits: object) -> None:
     if not holds:
         raise VerifyError(rule + "".join(f": {show(culprit)}" for culprit in culprits))
+
+
+def _check_types(node: Node) -> None:
+    """The fields of the core's nodes hold what their annotations say. A plugin's annotations bind nobody."""
+    hints = fields.hints(type(node)) if type(node).__module__.startswith("tilecore.ir.") else {}
+    for field in attrs.fields(type(node)):
+        value, hint = getattr(node, field.name), hints.get(field.name, Any)
+        _require(not isinstance(value, list | dict | set), "a node's fields must be immutable")
+        if not fields.fits(value, hint):
+            rule = f"{type(node).__name__}.{field.name} must be {fields.describe(hint)}, unlike {value!r:.100}"
+            raise VerifyError(rule)
+        if isinstance(value, Region | Layout | Buffer):
+            _check_types(value)
+
+
+@visit.memoised
+def _is_well_typed(stmt: Stmt) -> bool:
+    try:
+        _check_types(stmt)
+    except VerifyError as error:
+        raise VerifyError(f"{error.rule}{f' (at {stmt.loc})' if isinstance(stmt.loc, Loc) else ''}") from None
+    return all(_is_well_typed(inner) for body in visit.bodies(stmt) for inner in body)
 
 
 def _check_indices(buffer: Buffer, indices: tuple[Expr, ...]) -> None:
@@ -82,6 +115,7 @@ def _check_expr(expr: Expr) -> None:
 
 def _check_region(region: Region) -> None:
     _check_indices(region.buffer, region.starts)
+    _require(all(extent.dtype.is_integer for extent in region.shape), "an extent must be an integer", region)
     axes = list(region.axes)
     ascending = axes == sorted(set(axes)) and all(0 <= axis < len(region.starts) for axis in axes)
     _require(ascending and len(axes) == len(region.shape), "a tile needs an ascending axis for each extent", region)
@@ -131,6 +165,7 @@ def _check_operands(stmt: Stmt) -> None:
             _require(var.dtype.is_integer and extent.dtype.is_integer, "a loop counts in integers")
         case Parallel(variables, extents):
             _require(len(variables) == len(extents), "a parallel loop needs a variable for each extent")
+            _require(all(each.dtype.is_integer for each in (*variables, *extents)), "a loop counts in integers")
         case Copy(src, dst):
             _require(len(src.shape) == len(dst.shape), "a copy's tiles have as many axes as each other")
         case Fill(dst, value):
@@ -144,6 +179,8 @@ def _check_operands(stmt: Stmt) -> None:
         case Scan(_, src, dst, axis):
             _check_on_chip(src, dst)
             _require(0 <= axis < len(src.shape) and dst.dims == src.dims, "a scan's tiles have one shape")
+    if isinstance(stmt, Atomic) and stmt.result:
+        _require(stmt.result.dtype == stmt.buffer.dtype, "an update's result has the buffer's type")
     match stmt:
         case Reduce(op) | Scan(op) | Atomic(op) | Copy(combine=str(op)):
             _require(op in COMBINERS or (op == "exchange" and isinstance(stmt, Atomic)), f"cannot combine by {op}")
@@ -171,6 +208,10 @@ class _LaunchChecker:
         launch = self.launch
         _require(len(launch.grid) == len(launch.blocks), "a launch needs a block index for each extent")
         _require(launch.threads > 0 and launch.when.dtype == BOOL, "a launch needs threads, and a bool for `when`")
+        _require(
+            all(each.dtype.is_integer for each in (*launch.grid, *launch.blocks, launch.thread)),
+            "a grid counts in integers",
+        )
         self.exprs((*launch.grid, launch.when), self.host)
         _require(all(expr.pure for expr in (*launch.grid, launch.when)), "a host expression cannot load")
         for buffer in visit.buffers(launch.body):
@@ -181,15 +222,21 @@ class _LaunchChecker:
         for buffer, offset in launch.placement.items():
             _require(buffer.scope is Scope.SHARED and not buffer.base, "only shared roots are placed", buffer)
             _require(offset >= 0 and offset % buffer.dtype.bytes == 0, f"the offset {offset} is misaligned", buffer)
+            if (swizzle := launch.swizzles.get(buffer)) and offset % swizzle.alignment:
+                _require(False, f"its swizzle needs an alignment of {swizzle.alignment} bytes, unlike {offset}", buffer)
+        for buffer, swizzle in launch.swizzles.items():
+            _require(swizzle.width in (32, 64, 128), "a swizzle is 32, 64 or 128 bytes wide", buffer)
         self.body(launch.body, self.host | self.bind([*launch.blocks, launch.thread]), _Place(range(launch.threads)))
 
     def buffer(self, buffer: Buffer) -> None:
         _require(not buffer.root.base, "a base is never itself a view", buffer)
         _require(buffer.strides is None or len(buffer.strides) == len(buffer.shape), "each axis has a stride", buffer)
+        _require(buffer.scope is buffer.root.scope, "a view has the scope of its base", buffer)
         if buffer.scope is Scope.GLOBAL:
             _require(buffer.root in self.tensors, "a tensor must be a parameter, scratch or made", buffer)
             return
-        _require(all(isinstance(extent, Const) for extent in buffer.shape), "an on-chip shape is constant", buffer)
+        sizes = map(static, (*buffer.shape, *(buffer.strides or ())))
+        _require(all(size is not None and size >= 0 for size in sizes), "an on-chip shape is constant", buffer)
         if self.level is Level.MACHINE:
             _require(buffer.scope is not Scope.FRAGMENT, "the Machine level has no fragments", buffer)
         if buffer.scope is Scope.SHARED and self.launch.placement:
@@ -219,8 +266,7 @@ class _LaunchChecker:
                 inner = self.statement(stmt, visible, place)
                 bound = self.bind(visit.bound(stmt))
             except VerifyError as error:
-                where = f"\n  at {stmt.loc.quote()}" if isinstance(stmt, Stmt) and stmt.loc else ""
-                raise VerifyError(f"{error}\n  in `{show(stmt).splitlines()[0]}`{where}") from None
+                raise VerifyError(error.rule, stmt) from None
             nested = visit.bodies(stmt)
             for part in nested:
                 self.body(part, visible | bound, inner)
@@ -229,11 +275,9 @@ class _LaunchChecker:
 
     def statement(self, stmt: Stmt, visible: Set[Var], place: _Place) -> _Place:
         """Check a statement apart from its bodies, and return the place of those."""
-        _require(isinstance(stmt, Stmt), "a body holds only statements")
         _require(self.level in stmt.levels, f"{type(stmt).__name__} is not legal at the {self.level.name} level")
         _require(not (stmt.collective and place.in_parallel), "a parallel loop holds no collective statement")
         for value in attrs.astuple(stmt, recurse=False):
-            _require(not isinstance(value, list | dict | set), "a node's fields must be immutable")
             if isinstance(value, Region):
                 _check_region(value)
             elif isinstance(value, Layout):
@@ -256,6 +300,10 @@ class _LaunchChecker:
 
 def verify(kernel: Kernel) -> None:
     """Raise `VerifyError` at the first broken rule."""
+    for node in (kernel, *kernel.launches):
+        _check_types(node)
+    for launch in kernel.launches:
+        all(map(_is_well_typed, launch.body))
     _require(len(set(kernel.params)) == len(kernel.params), "parameters must be distinct")
     for tensor in (*kernel.params, *kernel.scratch):
         _require(isinstance(tensor, Var) or tensor.scope is Scope.GLOBAL, "a parameter must be global", tensor)
@@ -263,4 +311,7 @@ def verify(kernel: Kernel) -> None:
         is_tensor = 0 <= index < len(kernel.params) and isinstance(kernel.params[index], Buffer)
         _require(is_tensor, f"output {index} is not a tensor parameter")
     for launch in kernel.launches:
-        _LaunchChecker(kernel, launch).check()
+        try:
+            _LaunchChecker(kernel, launch).check()
+        except VerifyError as error:
+            raise VerifyError(error.rule, error.culprit or launch) from None

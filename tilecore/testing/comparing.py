@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,12 +11,12 @@ import numpy as np
 from tilecore.compiled import CompiledKernel
 from tilecore.compiler import compile, lower
 from tilecore.context import Pass, Target
-from tilecore.errors import UnsupportedError
+from tilecore.errors import CheckError, UnsupportedError
 from tilecore.ir import Kernel, Level
-from tilecore.ir.verify import verify
 from tilecore.options import CompileOptions
 from tilecore.pipeline import Pipeline
 from tilecore.targets import Backend, TargetLike, is_on_host, kind_of
+from tilecore.verifying import check
 
 Results = dict[str, Any]
 Transfer = Callable[[Any], Any]
@@ -55,7 +56,7 @@ def interpret(func: Any, *args: Any, out_idx: int | Sequence[int] | None = None)
     return results_of(compile(func, out_idx, "interp", pipeline=None if level is Level.TILE else Pipeline(())), args)
 
 
-def _on_host(target: Target) -> Target:
+def on_host(target: Target) -> Target:
     """The target itself if the host can run it, or else its simulator."""
     kind = kind_of(target.kind)
     if kind.simulator:
@@ -77,29 +78,43 @@ def check_pass(
     after: str | None = None,
     pass_configs: Mapping[Any, Any] | None = None,
     tolerance: float = 0,
+    pipeline: Pipeline | None = None,
 ) -> Kernel:
     """Assert that a pass leaves valid IR and keeps a program's results. Returns that IR, for further checks.
 
-    The pass gets the program as it was traced, or as the target's pipeline leaves it after the pass `after`.
+    The pass gets the program as it was traced, or as it is after the pass `after` of `pipeline` or of the target.
     The interpreter runs the IR before and after it. Where it cannot, the rest of the pipeline lowers both, and
     they run on the target or its simulator. A pass of the pipeline's own is then compared with the interpreted
-    program, since the pipeline cannot do without it.
+    program, since the pipeline cannot do without it. Scheduled IR is also finished and simulated, because the
+    interpreter's threads keep in step, and its buffers never share memory.
     """
-    default, ctx = Pipeline.default(target), CompileOptions(None, target, pass_configs).context()
+    target = pipeline.target if pipeline and pipeline.target else target
+    default, ctx = pipeline or Pipeline.default(target), CompileOptions(None, target, pass_configs).context()
     earlier = default.until(after) if after else Pipeline(())
     before = lower(func, target, out_idx=out_idx, pass_configs=pass_configs, pipeline=earlier)
     changed = Pipeline([under_test]).run(before, ctx)
-    verify(changed)
+    check(changed, culprit := f"the pass {under_test.name!r}", before)
+    later = default.passes[len(earlier.passes) :]
+    rest = Pipeline(one for one in later if one.name != under_test.name)
+
+    def finish_and_run(kernel: Kernel) -> Results:
+        return results_of(compile(kernel, None, on_host(ctx.target), pass_configs, pipeline=rest), args)
+
     try:
-        got, want = interpret(changed, *args), interpret(before, *args)
+        want, got = interpret(before, *args), _blaming(culprit, lambda: interpret(changed, *args))
     except UnsupportedError:
-        later = default.passes[len(earlier.passes) :]
-        rest = Pipeline(one for one in later if one.name != under_test.name)
-
-        def finish_and_run(kernel: Kernel) -> Results:
-            return results_of(compile(kernel, None, _on_host(ctx.target), pass_configs, pipeline=rest), args)
-
-        got = finish_and_run(changed)
         want = finish_and_run(before) if rest.passes == later else interpret(func, *args, out_idx=out_idx)
-    assert_same(got, want, f"the pass {under_test.name!r}", tolerance)
+        got = _blaming(culprit, lambda: finish_and_run(changed))
+    else:
+        if changed.level is Level.SCHEDULED and changed != before and rest.passes:
+            with contextlib.suppress(UnsupportedError):
+                _blaming(culprit, lambda: finish_and_run(changed))
+    assert_same(got, want, culprit, tolerance)
     return changed
+
+
+def _blaming(culprit: str, run: Callable[[], Results]) -> Results:
+    try:
+        return run()
+    except CheckError as error:
+        raise CheckError(f"after {culprit}: {error.message}", error.loc) from None

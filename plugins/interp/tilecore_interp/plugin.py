@@ -14,7 +14,10 @@ TILECORE_API = 1
 
 @hookimpl
 def tilecore_targets() -> list[TargetKind]:
-    return [TargetKind(backend.KIND, passes=backend.PASSES, resolve_arch=backend.resolve_arch)]
+    kind = TargetKind(
+        backend.KIND, backend.PASSES, backend.resolve_arch, composites=("NumpyOp",), lowers_composites=False
+    )
+    return [kind]
 
 
 @hookimpl

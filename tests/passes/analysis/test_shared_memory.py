@@ -10,9 +10,9 @@ from pass_kit import HOPPER, after, small
 
 import tilecore.language as T
 from tilecore import ir
+from tilecore.analysis import Lifetime
 from tilecore.ir import build
 from tilecore.options import CompileOptions
-from tilecore_passes.analysis.lifetimes import Lifetime
 from tilecore_passes.analysis.shared_memory import bytes_needed, pack, placement
 
 

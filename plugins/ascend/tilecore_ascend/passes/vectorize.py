@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import attrs
 
 from tilecore import ir
-from tilecore.analysis import Definitions, Footprint, Site, leaves_loop, rewrite_at
+from tilecore.analysis import Definitions, Footprint, Site, leaves_loop, lifetimes, rewrite_at
 from tilecore.context import PassContext, Phase
 from tilecore.errors import UnsupportedError
 from tilecore.ir import Body, Buffer, Expr, Kernel, Launch, Load, Parallel, Scope, Stmt, Var, build, static, visit
@@ -24,7 +24,6 @@ from tilecore_ascend.chip import Pipe, Space
 from tilecore_ascend.lowering.frames import Frame
 from tilecore_ascend.lowering.vector_values import NeedsSingleRows, Values, VectorEmitter, as_column, as_number
 from tilecore_passes.analysis.dead_code import without_dead_code
-from tilecore_passes.analysis.lifetimes import lifetimes
 from tilecore_passes.analysis.shared_memory import extent, pack
 from tilecore_passes.rewriting.loops import serially
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Set
 
+from tilecore.analysis import Lifetime, lifetimes
 from tilecore.context import PassContext
 from tilecore.ir import Buffer, Gemm, Launch, Produce, Scope, build, static, visit
 from tilecore_cuda.analysis.partitions import Partition
 from tilecore_cuda.chip import REGISTERS, SLOT_BYTES, WARPGROUP, chip
 from tilecore_cuda.options import MULTIPROCESSORS
-from tilecore_passes.analysis.lifetimes import Lifetime, lifetimes
 from tilecore_passes.analysis.shared_memory import bytes_needed
 
 #: What a thread needs besides its tiles, for addresses and values in flight.

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tilecore.analysis import ThreadGroup
+from tilecore.analysis import Lifetime, ThreadGroup, lifetimes
 from tilecore.context import PassContext
 from tilecore.ir import WARP, Atomic, Buffer, CallExtern, Launch, Layout, Scope, visit
-from tilecore_passes.analysis.lifetimes import Lifetime, lifetimes
 from tilecore_passes.options import AGGRESSIVE_REUSE, NO_REUSE
 
 __all__ = ["LINE_BYTES", "bytes_needed", "extent", "pack", "pitch", "place", "placement", "shuffled_lanes"]

@@ -5,9 +5,9 @@ import pytest
 from core.analysis.enumeration import N, buffer, program
 
 from tilecore import ir
+from tilecore.analysis import lifetimes
 from tilecore.ir import build
 from tilecore.ir.dtypes import HANDLE
-from tilecore_passes.analysis.lifetimes import lifetimes
 
 A, B = buffer("a", "shared", 8), buffer("b", "shared", 8)
 USE_A, USE_B = (ir.Fill(build.whole(tile), N) for tile in (A, B))
