@@ -39,6 +39,8 @@ class Call:
     outputs: list[Any]
     #: The streams of other libraries. The launch must follow the work in each, and precede what comes later.
     other_streams: Collection[int] = ()
+    #: The owners of memory whose library names no stream. It may reuse that as soon as they are gone.
+    borrowed: Collection[object] = ()
 
     def result(self) -> Any:
         """What the call returns, once the kernel is launched."""
@@ -51,7 +53,7 @@ class Binder:
 
     `library`, if given, reads and allocates every array. Otherwise each array is read by its own library.
     `workspace`, if given, makes the scratch of a call whose arrays come from a library that cannot allocate.
-    `is_capturing`, if given, says whether a CUDA stream is recording a graph. Calls then have `other_streams`.
+    `is_capturing`, if given, says whether a CUDA stream is recording a graph. Calls are then ordered by `Streams`.
     """
 
     def __init__(
@@ -126,7 +128,8 @@ class Binder:
                 values[tensor] = checker.view(tensor, array, values)
         checker.check_overlap_within_tensors(values)
         outputs = made[: len(self._signature.outputs)]
-        return Call(checker.contract, values, device, library, example, outputs, streams.others if streams else ())
+        ordering = (streams.others, streams.borrowed) if streams else ((), ())
+        return Call(checker.contract, values, device, library, example, outputs, *ordering)
 
     def _separate(
         self, pairs: list[tuple[Buffer, Buffer]], args: dict[Any, Any], values: dict[Any, Any], read: Reader

@@ -2,7 +2,8 @@
 
 A call launches in the current stream of its first array's library. Take a torch tensor under stream 16, and then a CuPy
 array under stream 24: the launch goes to 16, CuPy is told so as DLPack asks, and 24 is noted. The runtime then makes 16
-wait for 24 before the launch, and 24 wait for 16 after it. A library that names no stream, such as JAX, is only told.
+wait for 24 before the launch, and 24 wait for 16 after it. A library that names no stream, such as JAX, is told too,
+and its memory is held until the launch has ended.
 """
 
 from __future__ import annotations
@@ -17,10 +18,11 @@ __all__: list[str] = []
 
 
 class Streams:
-    """Reads the arrays of one call. `others` gains each stream that the launch must be ordered with."""
+    """Reads the arrays of one call. It gathers the `other_streams` and the `borrowed` of its `Call`."""
 
     def __init__(self, is_capturing: Callable[[Device, int], bool]) -> None:
         self.others: dict[int, None] = {}
+        self.borrowed: list[object] = []
         self._is_capturing = is_capturing
         self._first: tuple[arrays.Library, Any] | None = None
 
@@ -34,7 +36,7 @@ class Streams:
             return library.read(value)
         device = Device(dlpack.CUDA, number)
         launch = own = host.stream(device, first) or dlpack.LEGACY_STREAM
-        if library is not FOREIGN or dlpack.exchange_of(type(value)):
+        if is_named := library is not FOREIGN or bool(dlpack.exchange_of(type(value))):
             own = library.stream(device, value) or dlpack.LEGACY_STREAM
             if own == launch:
                 return library.read(value, launch)
@@ -47,4 +49,7 @@ class Streams:
                 "its library is capturing a graph, which would miss a launch in the stream of the first array's "
                 "library; make the captured stream current in both"
             )
-        return library.read(value, None if is_captured else launch)
+        array = library.read(value, None if is_captured else launch)
+        if not is_named and not is_captured:
+            self.borrowed.append(array.owner)
+        return array

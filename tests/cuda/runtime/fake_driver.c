@@ -17,7 +17,7 @@
 struct CUfunc_st { char name[64]; CUcontext context; struct CUfunc_st *kernel; int shared[2], hopper_only; };
 struct CUlib_st { int hopper_only, count; struct CUfunc_st kernels[8][5]; }; /* a kernel, and its function in each context */
 struct CUctx_st { int device; };
-struct CUevent_st { CUcontext context; uintptr_t stream; };
+struct CUevent_st { CUcontext context; uintptr_t stream; unsigned flags; };
 struct map { uint64_t address, shape[5], strides[4]; uint32_t box[5]; uint8_t rank, type, swizzle; };
 
 static struct CUctx_st contexts[4] = {{0}, {1}, {0}, {0}}; /* the last two are green */
@@ -28,7 +28,9 @@ static char record[1 << 20];
 static size_t used;
 int encodings, launch_status, bytes_taken, taken_on, freed_on, zeroed_on, libraries, capturing, spoilt_captures;
 int recording = 1, version = 13000, green_sizes[2] = {16, 32};
-int events, racing; /* while `racing`, encoding is slow, and a launch of "_mww" must describe its own address and rows */
+volatile int busy; /* while it is set, no stream finishes its work */
+int events; /* those alive, less any that a thread may sleep on */
+int racing; /* while `racing`, encoding is slow, and a launch of "_mww" must describe its own address and rows */
 
 const char *take_launches(void) { record[used] = 0; used = 0; return record; }
 
@@ -91,10 +93,20 @@ CUresult cuStreamSynchronize(CUstream stream) { spoilt_captures += capturing != 
 
 CUresult cuEventCreate(CUevent *event, unsigned flags) {
     CHECK(stack[depth], INVALID_CONTEXT);
-    *event = calloc(1, sizeof **event), (*event)->context = stack[depth], events++;
+    *event = calloc(1, sizeof **event), (*event)->context = stack[depth], (*event)->flags = flags;
+    if (!(flags & CU_EVENT_BLOCKING_SYNC)) events++;
     return OK;
 }
-CUresult cuEventDestroy(CUevent event) { free(event), events--; return OK; }
+CUresult cuEventDestroy(CUevent event) {
+    if (!(event->flags & CU_EVENT_BLOCKING_SYNC)) events--;
+    free(event);
+    return OK;
+}
+CUresult cuEventSynchronize(CUevent event) {
+    if (capturing && (mode != CU_STREAM_CAPTURE_MODE_RELAXED || event->stream == capturing)) spoilt_captures++;
+    while (busy) usleep(1000);
+    return OK;
+}
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     CHECK(event->context == context_of(stream), INVALID_HANDLE);
     event->stream = (uintptr_t)stream;

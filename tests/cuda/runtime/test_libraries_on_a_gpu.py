@@ -90,3 +90,8 @@ def test_jax_arrays_are_waited_for_and_get_finished_outputs(torch, monkeypatch):
             x.fill_(step)
             y = kernel(w, x)
             assert isinstance(y, jax.Array) and (y == 2 * step).all()
+            torch.cuda._sleep(LONG)
+            y = kernel(x, w + 1)  # JAX would give this temporary's memory to the next array
+            for _ in range(4):
+                (w + 100).block_until_ready()
+            assert (y == 2 * step + 1).all()

@@ -5,6 +5,8 @@ import itertools
 import multiprocessing
 import os
 import struct
+import threading
+import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from unittest import mock
 
@@ -200,6 +202,19 @@ def a_producer_is_told_the_stream_of_the_launch():
         assert y.told == [told]
     kernel(x := Plain((3, 8)), y := Plain((3, 8)))
     assert x.told == y.told == [1]
+
+
+def memory_that_no_stream_guards_is_held_until_the_launch_has_ended():
+    kernel, y, freed = load(signature(X, Y), plan("k_ww", (X, Y))), Plain((3, 8)), threading.Event()
+    weakref.finalize(y.host, freed.set)
+    counter("busy").value = 1
+    try:
+        kernel(Array((3, 8)), y)
+        del y
+        assert not freed.wait(0.05)
+    finally:
+        counter("busy").value = 0
+    assert any(freed.wait(0.01) for _ in range(6000))  # with no GIL, the thread that made an object frees it
 
 
 def a_launch_stands_between_the_work_of_another_librarys_stream():
@@ -419,6 +434,7 @@ def process(tmp_path_factory):
         a_new_thread_launches_and_keeps_no_context,
         an_array_without_the_c_interface_takes_the_default_stream,
         a_producer_is_told_the_stream_of_the_launch,
+        memory_that_no_stream_guards_is_held_until_the_launch_has_ended,
         a_launch_stands_between_the_work_of_another_librarys_stream,
         libraries_that_share_a_stream_stay_in_native_code,
         outputs_that_another_library_makes_are_ordered_in_its_stream,

@@ -19,7 +19,6 @@ from tilecore_native.emitter import Emitter, address_of
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2  # these and 0 name a stream of the current context
 _GREEN_CONTEXTS = 12050  # the release from which a stream names its green context
 _RELAXED_CAPTURE = 2
-_UNTIMED_EVENT = 2
 # `CUdevResource`: its 32-bit words, with room to spare, and the one that counts multiprocessors.
 _RESOURCE_WORDS, _COUNT_WORD, _SM_RESOURCE = 64, 24, 1
 
@@ -133,17 +132,6 @@ class Place(NamedTuple):
             with code.kept_memory(4 * _RESOURCE_WORDS) as [resource]:
                 ask("cuGreenCtxGetDevResource", f"i64 {self.green}", f"ptr {resource}", f"i32 {_SM_RESOURCE}")
                 code.expect("eq", "i32", code.load("i32", resource, 4 * _COUNT_WORD), self.multiprocessors)
-
-
-def wait(device: int, stream: int, other: int) -> None:
-    """Make a stream wait for the work that another has so far. A context of the device must be current."""
-    with Place.of(device, other).entered():  # an event can be recorded only in its own context
-        event = driver.call("cuEventCreate", _UNTIMED_EVENT)
-    try:
-        driver.call("cuEventRecord", event, other)
-        driver.call("cuStreamWaitEvent", stream, event, 0)
-    finally:
-        driver.call("cuEventDestroy_v2", event)
 
 
 class _Allocation:

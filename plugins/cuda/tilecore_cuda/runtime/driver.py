@@ -43,6 +43,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "cuStreamWaitEvent": (_HANDLE, _HANDLE, c_uint),
     "cuEventCreate": (_NEW_HANDLE, c_uint),
     "cuEventRecord": (_HANDLE, _HANDLE),
+    "cuEventSynchronize": (_HANDLE,),
     "cuEventDestroy_v2": (_HANDLE,),
     "cuThreadExchangeStreamCaptureMode": (c_void_p,),
     "cuMemAllocAsync": (_NEW_HANDLE, c_size_t, _HANDLE),

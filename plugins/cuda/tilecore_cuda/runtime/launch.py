@@ -8,7 +8,7 @@ from typing import NoReturn
 from tilecore.backend import Artifact
 from tilecore.errors import TileError
 from tilecore.ir.dtypes import UINT8
-from tilecore_cuda.runtime import contexts, driver, libraries, tensor_maps
+from tilecore_cuda.runtime import contexts, driver, events, libraries, tensor_maps
 from tilecore_cuda.runtime.contexts import Place
 from tilecore_cuda.runtime.function import Function
 from tilecore_native import arrays, dlpack
@@ -33,12 +33,14 @@ class CudaLauncher:
             zeros = functools.cache(lambda: _zeros(call, stream))  # and it keeps them until the launches are queued
             launches = [function.prepare(call.values, stream, lambda: zeros()[0]) for function in functions]
             for other in call.other_streams:
-                contexts.wait(device, stream or dlpack.LEGACY_STREAM, other)
+                events.wait(device, stream or dlpack.LEGACY_STREAM, other)
             for launch in launches:
                 if launch and (status := launch()):
                     self.fail(status)
             for other in call.other_streams:  # its library may next read a result, or reuse an argument's memory
-                contexts.wait(device, other, stream or dlpack.LEGACY_STREAM)
+                events.wait(device, other, stream or dlpack.LEGACY_STREAM)
+            if call.borrowed:
+                events.keep_alive(device, stream, call.borrowed)
         return place
 
     def _load(self, place: Place, stream: int) -> tuple[libraries.Library, list[Function]]:
