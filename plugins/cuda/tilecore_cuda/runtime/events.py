@@ -52,7 +52,7 @@ def _start_releasing() -> None:
 
 
 def _outlive(device: int, event: int, owners: list[object]) -> None:
-    """Let go of objects once an event has come. A fault of the launch is left for the program's own next call to report."""
+    """Let go of objects once an event has come. A fault of the launch is left for the program's next call."""
     with contextlib.suppress(driver.DriverError), contexts.using(device), contexts.apart_from_captures():
         driver.function("cuEventSynchronize")(event)
         owners.clear()  # here, where freeing their memory ends no capture
