@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from tilecore import keys, loading, targets
+from tilecore import loading, targets
 from tilecore.plugins import registry
 
 
@@ -47,7 +47,6 @@ class Site:
 
 def forget_plugins():
     registry.cache_clear()
-    keys.source_digest.cache_clear()
     targets._IDENTITIES.clear()
 
 

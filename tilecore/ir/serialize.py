@@ -92,13 +92,15 @@ class _Encoder:
         raise InternalError(f"a {type(value).__qualname__} is not an IR value, and cannot be stored: {value!r}")
 
 
-def dumps(value: Any, *, file_name: Callable[[str], str] = str) -> str:
+def dumps(value: Any, *, file_name: Callable[[str], str] = str, on_class: Callable[[type], object] = id) -> str:
     """Write nodes, tuples, frozen maps, enums, numbers, strings and bytes, nested in any way.
 
-    `file_name` gives what is written for the file of each location.
+    `file_name` gives what is written for the file of each location. `on_class` is called with each class that is named.
     """
     encoder = _Encoder(file_name)
     encoded = encoder.encode(value)
+    for cls in encoder.classes:
+        on_class(cls)
     classes = [[cls.__module__, cls.__qualname__, *_fields(cls).values()] for cls in encoder.classes]
     document = {"classes": classes, "shared": encoder.shared, "value": encoded}
     return json.dumps(document, separators=(",", ":"), check_circular=False)
