@@ -103,6 +103,15 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def new(arguments: argparse.Namespace) -> int:
+    """Start a pass or a backend: write an installable project, with its tests, into a new folder."""
+    from tilecore import skeletons
+
+    folder = skeletons.write(arguments.kind, arguments.name)
+    print(f'Wrote {folder}. To install and test it:\n  cd {folder}\n  pip install -e ".[test]"\n  pytest')
+    return 0
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tilecore", description="A compiler for tile kernels.")
     parser.add_argument("--version", action="version", version=f"tilecore {tilecore.__version__}")
@@ -113,6 +122,7 @@ def _parser() -> argparse.ArgumentParser:
         "conform": conform,
         "passes": passes,
         "opt": optimize,
+        "new": new,
         "cache": manage_cache,
         "run": run,
     }
@@ -129,6 +139,8 @@ def _parser() -> argparse.ArgumentParser:
     commands["run"].add_argument("--target", help="compile every kernel for this target, whichever it names")
     commands["run"].add_argument("script")
     commands["run"].add_argument("arguments", nargs=argparse.REMAINDER, default=[], help="passed to the script")
+    commands["new"].add_argument("kind", choices=("pass", "backend"))
+    commands["new"].add_argument("name", help="of the pass or the target, and of the folder, such as fold-scales")
     return parser
 
 

@@ -40,15 +40,15 @@ class UnreadableError(Exception):
     """Code that may run has no file to read."""
 
 
-def imports_of(source: str) -> frozenset[str]:
-    """The dotted names that Python source may import. If it computes one, any of its strings may be that name."""
+def imports_of(source: str, guessing: bool = True) -> frozenset[str]:
+    """The dotted names that Python source may import. If it computes one, `guessing` adds all of its strings."""
     source = source.replace("\r", "\n").replace("\\\n\n", " ").replace("\\\n", " ")
     names = {f"{module}.{name}" for module, rest in _FROM.findall(source) for name in ("", *re.findall(r"\w+", rest))}
     lines = "\n".join(line for line in source.split("\n") if "import" in line)
     names.update(part.split()[0] for found in _IMPORT.findall(lines) for part in found.split(",") if part.strip())
     called = _CALL.findall(source) if "import_module" in lines or "__import__" in lines else []
-    names.update(called if all(called) else _STRING.findall(source))
-    return frozenset(name.rstrip(".") for name in names if not name.startswith("."))
+    names.update(_STRING.findall(source) if guessing and not all(called) else filter(None, called))
+    return frozenset(name.rstrip(".") for name in names if not name.startswith((".", "__main__")))
 
 
 class _File(NamedTuple):
@@ -58,7 +58,7 @@ class _File(NamedTuple):
     is_edited: bool  # whether this process may hold another version of it
 
 
-_FILES: dict[str, _File] = {}
+_FILES: dict[tuple[str, bool], _File] = {}
 
 
 def _has_old_bytecode(path: str, status: os.stat_result) -> bool:
@@ -74,8 +74,8 @@ def _has_old_bytecode(path: str, status: os.stat_result) -> bool:
     return header[4:] == expected and written < status.st_mtime_ns
 
 
-def _read(path: str, is_script: bool) -> _File:
-    status, known = os.stat(path), _FILES.get(path)
+def _read(path: str, is_script: bool, guessing: bool) -> _File:
+    status, known = os.stat(path), _FILES.get((path, guessing))
     stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     if known and known.stamp == stamp:
         return known
@@ -87,9 +87,9 @@ def _read(path: str, is_script: bool) -> _File:
     if known and known.digest == digest:
         found = known._replace(stamp=stamp if is_settled else ())
     else:
-        imports = imports_of(data.decode("utf-8-sig", "replace") if is_source else "")
+        imports = imports_of(data.decode("utf-8-sig", "replace") if is_source else "", guessing)
         found = _File(stamp if is_settled else (), digest, imports, is_edited or known is not None)
-    _FILES[path] = found
+    _FILES[path, guessing] = found
     return found
 
 
@@ -240,7 +240,8 @@ class Survey:
     def _add_place(self, place: str, name: str) -> bool:
         """Add a file or a folder. Returns whether it was read, as a large library is not."""
         self._visited.add(place)
-        if name not in self._whole and (release := _release(place)):
+        release = None if name in self._whole else _release(place)
+        if release:
             self._parts.add((name, release))
             return False
         listed = list(sources.files(place, name, (self._cache,)))
@@ -248,7 +249,7 @@ class Survey:
             return False  # any folder on `sys.path` can pass for a namespace package
         for label, path in listed:
             with contextlib.suppress(OSError):
-                file = _read(path, is_script=path == place and not path.endswith(_CODE))
+                file = _read(path, is_script=path == place and not path.endswith(_CODE), guessing=release is None)
                 self._parts.add((label, file.digest))
                 self._wanted |= file.imports - self._asked
                 self.is_edited |= file.is_edited

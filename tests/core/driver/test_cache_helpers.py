@@ -196,6 +196,12 @@ def test_a_sibling_that_hides_a_standard_module_is_covered(folder):
     assert len({survey(folder, {"library.py": "import this", "this.py": text}).digest for text in "12"}) == 2
 
 
+def test_a_small_library_is_read_but_its_strings_are_not_taken_for_modules(folder):
+    files = {"library.py": "import needed\nimport_module(name), 'notes'", "needed.py": "1", "notes.py": "1"}
+    first = survey(folder, files).digest
+    assert survey(folder, {"notes.py": "2"}).digest == first != survey(folder, {"needed.py": "2"}).digest
+
+
 def test_data_counts_but_the_cache_and_circular_links_do_not(folder, monkeypatch):
     monkeypatch.setenv("TILECORE_CACHE_DIR", str(folder / "library/kernels"))
     first = survey(folder, {"library/__init__.py": "", "library/table.json": "1"}).digest
