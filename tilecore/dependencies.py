@@ -26,6 +26,7 @@ Globals = Mapping[str, Any]
 
 LARGE_FILES, LARGE_BYTES = 150, 4 << 20  # an installed package beyond either is identified by its release
 LARGE_DATA = 16 << 20  # a file beyond this that is not code is identified by its size and time
+_SHIMMED = ("distutils", "pip")  # setuptools acts on a mere search for these, and may import itself
 _CODE = (".py", ".pyc", ".so", ".pyd")
 
 _FROM = re.compile(r"from[ \t]+([\w.]+)[ \t]+import\b[ \t]*(\([^)]*|[\w \t,]*)")
@@ -197,7 +198,7 @@ class Survey:
 
     def _places_of(self, package: str) -> list[str]:
         if package not in self._places:
-            found = [] if package in self._known else sources.places(package)
+            found = [] if package in self._known or package in _SHIMMED else sources.places(package)
             self._places[package] = [place for place in found if not sources.is_standard(package, place)]
         return self._places[package]
 

@@ -124,6 +124,17 @@ def test_an_edit_under_a_running_process_neither_hits_nor_is_stored(site):
     assert site.run("import mine; mine.show()") == "False b"
 
 
+def test_a_pass_with_no_file_is_never_cached(site):
+    assert site.run(f"def value(): return 'a'\n{PASS}show(), show()").splitlines() == ["False a", "False a"]
+
+
+def test_making_a_key_imports_no_helper(site):
+    site.write("mine", f"def value(): return 'a'\ndef unused(): import distutils, helper, torch.nn\n{PASS}")
+    site.write("helper", "")
+    code = "import mine, sys; mine.show(); print({'setuptools', 'helper', 'torch'} & sys.modules.keys())"
+    assert site.run(code).splitlines() == ["False a", "set()"]
+
+
 def test_a_reloaded_module_of_the_core_misses(site):
     shutil.copytree(os.path.dirname(tilecore.__file__), site.path / "tilecore")
     code = """
