@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import attrs
+
 from tilecore import preconditions
-from tilecore.backend import Artifact, Signature, Toolchain
+from tilecore.backend import Artifact, Signature, Source, Toolchain
 from tilecore.bundle import Report, SharedBuffer
 from tilecore.compiled import Recipe
-from tilecore.ir import Address, Atomic, Buffer, Kernel, Let, Level, Mode, Note, Stmt, Store, visit
+from tilecore.errors import UnsupportedError
+from tilecore.ir import Address, Atomic, Buffer, Composite, Kernel, Let, Level, Mode, Note, Stmt, Store, visit
 from tilecore.keys import Key
-from tilecore.running import reproducible
+from tilecore.running import is_foreign, reproducible
 from tilecore.targets import Backend
 from tilecore.zeroing import is_only_added_to
 
@@ -65,10 +68,29 @@ def signature_of(recipe: Recipe, lowered: Kernel) -> Signature:
     )
 
 
+def _generated(recipe: Recipe) -> tuple[Kernel, Source]:
+    lowered = preconditions.with_exact_grids(recipe.lower())
+    with reproducible(lowered, recipe.ctx, None):
+        return lowered, Backend(recipe.ctx.target).generator()(lowered, recipe.ctx)
+
+
+def _generated_somehow(recipe: Recipe) -> tuple[Kernel, Source]:
+    """A plugin's statement is left for a pass to lower. If none does, its expansion may need all the passes itself."""
+    try:
+        return _generated(recipe)
+    except UnsupportedError:
+
+        def is_known(stmt: Stmt) -> bool:
+            return isinstance(stmt, Composite) or not is_foreign(stmt)
+
+        simpler = visit.map_launch_bodies(recipe.kernel, lambda launch: visit.expanded(launch.body, is_known))
+        if simpler is recipe.kernel:
+            raise
+    return _generated(attrs.evolve(recipe, kernel=simpler))
+
+
 def build(recipe: Recipe, toolchain: Toolchain, key: Key) -> tuple[Artifact, Report]:
-    ctx, lowered = recipe.ctx, preconditions.with_exact_grids(recipe.lower())
-    with reproducible(lowered, ctx, None):
-        source = Backend(ctx.target).generator()(lowered, ctx)
+    ctx, (lowered, source) = recipe.ctx, _generated_somehow(recipe)
     artifact = Artifact(ctx.target, signature_of(recipe, lowered), source, toolchain.build(source, ctx))
     uncached = (Note("cache", f"this kernel is compiled every time, because {key.obstacle}"),) if key.obstacle else ()
     return artifact, Report(

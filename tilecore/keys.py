@@ -20,8 +20,6 @@ from tilecore.pipeline import Pipeline
 from tilecore.plugins import registry
 from tilecore.targets import Backend
 
-_FIRST_PARTY = ("tilecore", "tilecore-cuda", "tilecore-ascend")  # distributions, which import no helper from elsewhere
-
 
 class _OpaqueError(Exception):
     """A value cannot be told from another that behaves differently."""
@@ -31,10 +29,9 @@ class _Code:
     """The code that a compile can run: the core's, the plugins', and that of the classes and functions added."""
 
     def __init__(self) -> None:
-        own = (name for plugin in registry().plugins if plugin.distribution in _FIRST_PARTY for name in plugin.packages)
-        self._first_party = sources.packages(frozenset(("tilecore", *own)))
+        self._first_party = sources.packages(registry().first_party)
         self._whole = set(registry().packages) - self._first_party.names
-        foreign = (plugin.module for plugin in registry().plugins if plugin.distribution not in _FIRST_PARTY)
+        foreign = (plugin.module for plugin in registry().plugins if not self._whole.isdisjoint(plugin.packages))
         self._modules = {id(module): vars(module) for module in map(sys.modules.get, foreign) if module}
 
     def add(self, value: Any) -> str:

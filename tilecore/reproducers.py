@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import re
 import shlex
 import sys
 from importlib.metadata import version
@@ -28,6 +29,8 @@ def attach(error: Exception, kernel: Kernel, ctx: PassContext, failed: Pass | No
         arguments = ["--target", str(ctx.target), *(["--passes", _spelt(failed, ctx)] if failed else ["--compile"])]
         path = _save(error, attrs.evolve(kernel, configs=ctx.options), arguments)
         advice = f"To reproduce this, run: {_command(path, arguments)}"
+        if re.search(r"<locals>|=<", arguments[-1]):  # the pass is local to a function, or a field has no literal
+            advice = f"To reproduce this, run the pass on the IR in {path}, which `tilecore.ir.parse` reads."
     except Exception as obstacle:  # the first error is the one that matters
         advice = f"No file that reproduces this could be written: {obstacle}"
     if isinstance(error, InternalError):

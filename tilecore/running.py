@@ -86,7 +86,7 @@ def without_composites(kernel: Kernel, kept: tuple[str, ...] = ()) -> Kernel:
     return visit.map_launch_bodies(kernel, lambda launch: visit.expanded(launch.body, is_kept))
 
 
-def _lower_composites(kernel: Kernel, ctx: PassContext) -> tuple[Kernel, list[str]]:
+def lower_composites(kernel: Kernel, ctx: PassContext) -> tuple[Kernel, list[str]]:
     """Replace each by the first rule that takes it, or else by its expansion. Also names the strangers' that did."""
     kind, authors = Backend(ctx.target).kind, dict[str, None]()
 
@@ -125,12 +125,15 @@ def passes_done(kernel: Kernel, target: Target) -> tuple[str, ...]:
     return history.passes if history and share_passes(history.target, target) else ()
 
 
+def with_rules(ctx: PassContext) -> PassContext:
+    layout, lowering = map(Backend(ctx.target).rules, ("tilecore_layout_rules", "tilecore_lowering_rules"))
+    return attrs.evolve(ctx, layout_rules=layout + ctx.layout_rules, lowering_rules=lowering + ctx.lowering_rules)
+
+
 def run_passes(
     passes: Iterable[Pass], kernel: Kernel, ctx: PassContext, observe: Callable[[Step], object] | None
 ) -> Kernel:
-    backend, done = Backend(ctx.target), passes_done(kernel, ctx.target)
-    layout, lowering = backend.rules("tilecore_layout_rules"), backend.rules("tilecore_lowering_rules")
-    ctx = attrs.evolve(ctx, layout_rules=layout + ctx.layout_rules, lowering_rules=lowering + ctx.lowering_rules)
+    ctx, done = with_rules(ctx), passes_done(kernel, ctx.target)
     setting = os.environ.get("TILECORE_VERIFY", "")
     checks_all, checks_foreign = setting not in ("", "0"), setting != "0"
     rules = sorted({_origin(rule) for rule in (*ctx.layout_rules, *ctx.lowering_rules) if is_foreign(rule)})
@@ -138,7 +141,7 @@ def run_passes(
     if checks_all:
         _verify(kernel, "the frontend")
     with reproducible(kernel, ctx, None):
-        kernel, authors = _lower_composites(kernel, ctx)
+        kernel, authors = lower_composites(kernel, ctx)
         if authors and checks_foreign:
             _verify(kernel, " or ".join(authors))
     for one in passes:
@@ -147,8 +150,10 @@ def run_passes(
             result = _apply(one, kernel, ctx)
             seconds = time.perf_counter() - start
             if result is not kernel:
-                if checks_all or (checks_foreign and (rules or is_foreign(one))):
-                    _verify(result, described(one) + ("" if is_foreign(one) else helped), kernel)
+                if checks_foreign and is_foreign(one):
+                    _verify(result, described(one), kernel)
+                elif checks_all or (checks_foreign and rules):
+                    _verify(result, described(one) + helped)
                 result = attrs.evolve(result, history=History(str(ctx.target), done))
         step = Step(one.name, kernel, result, seconds)
         registry().ask("tilecore_after_pass", **attrs.asdict(step, recurse=False), ctx=ctx)

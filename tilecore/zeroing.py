@@ -7,6 +7,7 @@ import attrs
 from tilecore import ir
 from tilecore.ir import build, visit
 from tilecore.ir.dtypes import INT32
+from tilecore.running import blamed, without_composites
 
 _THREADS, _ELEMENTS = 128, 2048  # of each block that clears
 
@@ -42,7 +43,11 @@ def filling_launch(name: str, buffer: ir.Buffer, value: ir.Expr) -> ir.Launch:
 
 def with_sums_cleared(kernel: ir.Kernel) -> ir.Kernel:
     """The kernel, after a launch that zeroes each contiguous output that only `T.atomic_add` changes."""
-    code = [stmt for launch in kernel.launches for stmt in visit.walk(launch.body)] if kernel.outputs else []
+    if not kernel.outputs:
+        return kernel
+    with blamed("the expansion of a statement", kernel):
+        expanded = without_composites(kernel, kept=("NumpyOp",))
+    code = [stmt for launch in expanded.launches for stmt in visit.walk(launch.body)]
     launches, notes = [], []
     for index in kernel.outputs:
         output = kernel.params[index]

@@ -2,18 +2,20 @@
 
 import difflib
 
+import attrs
+
 import tilecore
 from tilecore import ir
 from tilecore.analysis import Aliases, Footprint, Uniformity
 from tilecore.ir.linear import INDEX_TYPES, Linear
-from tilecore.ir.printer import _Printer
+from tilecore.ir.text.writing import Writer
 from tilecore_passes.analysis.protocols import has_own_protocol
 from tilecore_passes.canonical import CANONICAL_PASSES
 
 from .respell import RULES
 
 
-class _Numbering(_Printer):
+class _Numbering(Writer):
     """Calls variables and buffers by the order in which they first appear."""
 
     def name(self, node):
@@ -67,8 +69,9 @@ def free_rules(kernel):
 def difference(plain, respelled):
     """The lines in which two kernels' canonical forms differ, or "" if they agree."""
     kernels = [tilecore.lower(function, "cuda:sm_90a", until=CANONICAL_PASSES[-1]) for function in (plain, respelled)]
+    kernels = [attrs.evolve(kernel, notes=(), history=None, in_place=()) for kernel in kernels]
     first, second = (_Numbering().kernel(_with_products_unnamed(kernel)) for kernel in kernels)
     if first == second:
         return ""
-    lines = difflib.unified_diff(*(_Printer().kernel(kernel) for kernel in kernels), n=1, lineterm="")
+    lines = difflib.unified_diff(*(Writer().kernel(kernel) for kernel in kernels), n=1, lineterm="")
     return "\n".join(["the canonical forms differ", *list(lines)[2:]])

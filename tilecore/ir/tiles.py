@@ -51,7 +51,8 @@ class TileOp(Stmt):
 class Composite(TileOp, Plain):
     """Base of tile operations that `expand` defines.
 
-    A pipeline expands each before its first pass, unless the target's `TargetKind.composites` names its class.
+    A pipeline expands each before its first pass, unless a lowering rule takes it, or the target's
+    `TargetKind.composites` names its class.
     """
 
     def expand(self) -> Body:

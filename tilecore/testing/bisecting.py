@@ -15,12 +15,13 @@ from typing import Any
 import attrs
 import numpy as np
 
-from tilecore.compiler import compile, lower
+from tilecore.compiler import compile, recipe_of
 from tilecore.context import Pass
 from tilecore.errors import CheckError, InternalError, TileError
 from tilecore.ir import Kernel
 from tilecore.options import CompileOptions
 from tilecore.pipeline import Pipeline, Step
+from tilecore.running import lower_composites, with_rules, without_composites
 from tilecore.targets import TargetLike
 from tilecore.testing.comparing import Results, interpret, on_host, results_of
 
@@ -41,7 +42,8 @@ def bisect(
 
     A pass also counts if it fails, leaves invalid IR, or leaves code in which the interpreter or a simulator finds a
     fault, such as a race. `tolerance` is relative to each tensor's largest magnitude. By default it is a few times the
-    rounding error of the target's own pipeline.
+    rounding error of the target's own pipeline. If a plugin's operation is lowered wrongly before the first pass, the
+    answer describes the rule or the expansion.
     """
     return Bisection(program, inputs, CompileOptions(out_idx, target, pass_configs, pipeline=pipeline), tolerance).run()
 
@@ -68,7 +70,7 @@ class Bisection:
         self.tolerance, self.target = tolerance, options.resolved_target()
         self.default = Pipeline.default(self.target)
         self.pipeline = options.pipeline or self.default
-        self.traced = lower(program, self.target, out_idx=options.out_idx, pipeline=Pipeline(()))
+        self.traced = recipe_of(program, options).kernel
         self.configs = self.traced.configs | options.pass_configs
         self.ctx = attrs.evolve(options, target=self.target, pass_configs=self.configs).context()
         # Outputs are passed in as zeros, so that what a kernel leaves unwritten is the same in each run.
@@ -90,7 +92,7 @@ class Bisection:
             return dict.fromkeys(self.want, self.tolerance)
         got = self.want
         with contextlib.suppress(TileError, InternalError):
-            got = self.finished(self.traced, self.default.passes)
+            got = self.finished(without_composites(self.traced), self.default.passes)
         noise = {name: _error(got[name], want) for name, want in self.want.items()}
         return {name: min(4 * noise[name], _MOST_NOISE) + 4 * _unit(want.dtype) for name, want in self.want.items()}
 
@@ -120,6 +122,9 @@ class Bisection:
             last, is_replaced = at, False
 
     def run(self) -> str | None:
+        start, authors = lower_composites(self.traced, with_rules(self.ctx))
+        if authors and self.is_wrong(start):
+            return " or ".join(authors)
         steps: list[Step] = []
         with contextlib.suppress(InternalError):
             self.pipeline.run(self.traced, self.ctx, steps.append)

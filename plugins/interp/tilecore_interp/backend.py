@@ -37,15 +37,19 @@ def resolve_arch(arch: str) -> str:
     return arch
 
 
+def _is_known(stmt: ir.Stmt) -> bool:
+    return type(stmt) in _CORE_STATEMENTS or isinstance(stmt, ir.NumpyOp)
+
+
 def _runnable(launch: ir.Launch) -> ir.Launch:
     """The launch in the core's statements alone, and without its schedule. Refuses what has no such form."""
     if launch.sources:
         raise UnsupportedError(f"the target {KIND!r} cannot run CUDA source (prelude, import_source)", launch.loc)
-    body = visit.expanded(launch.body, lambda stmt: type(stmt) in _CORE_STATEMENTS)
+    body = visit.expanded(launch.body, _is_known)
     for stmt in visit.walk(body):
         if isinstance(stmt, ir.CallExtern):
             raise UnsupportedError(f"the target {KIND!r} cannot run call_extern (of {stmt.name})", stmt.loc)
-        if type(stmt) not in _CORE_STATEMENTS:
+        if not _is_known(stmt):
             name, package = type(stmt).__name__, type(stmt).__module__.partition(".")[0]
             raise UnsupportedError(f"the target {KIND!r} cannot run {name}, a statement of {package}", stmt.loc)
     return attrs.evolve(launch, body=body, schedule=ir.Schedule())

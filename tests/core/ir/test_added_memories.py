@@ -26,7 +26,7 @@ def test_a_memory_decides_the_padding_of_its_buffers():
 
 
 def test_a_buffers_memory_is_printed_and_stored():
-    assert show(tile(Bank.PAGED)) == "tile: shared float32[3, 5] in PAGED"
+    assert show(tile(Bank.PAGED)) == "tile: shared float32[3, 5] in Bank.PAGED"
     assert serialize.loads(serialize.dumps(tile(Bank.PAGED))).memory is Bank.PAGED
 
 

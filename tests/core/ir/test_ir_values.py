@@ -89,10 +89,10 @@ def test_the_verifier_names_the_broken_rule(rule):
 
 def test_a_sound_kernel_verifies_and_prints():
     verify(SOUND)
-    assert show(SOUND).splitlines()[2:] == [
+    assert show(SOUND).splitlines()[3:] == [
         "        offset tile = 16",
         "        alloc tile: shared float32[8]",
-        "        for i in parallel(8, layout=Layout(shape=(8), threads=(8:1), registers=(), padded=(8))):",
+        "        for i in parallel(8, layout=Layout(shape=(8,), threads=(8:1,), registers=(), padded=(8,))):",
         "            tile[i] = Out[i] * -0.0",
         "        i_1: int32 = (thread + 1) * 2",
         "        if i_1 < 8:",

@@ -61,7 +61,7 @@ def test_user_text_is_escaped(tmp_path):
     func = attrs.evolve(ir.visit.substitute(func, renamed), name=text).noting([ir.Note(text, text, ir.Loc(text, 1))])
     tilecore.compile(func, target="cuda-sim:sm_80").explain(tmp_path / "report.html")
     page = Page((tmp_path / "report.html").read_text())
-    assert "blink" not in page.tags and page.text.count(text) > 10
+    assert "blink" not in page.tags and page.text.count(text) > 5 and page.text.count("`<blink title=") > 5
 
 
 def test_a_note_comes_with_its_line():

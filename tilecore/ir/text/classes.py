@@ -11,6 +11,8 @@ from typing import Any
 from tilecore import loading
 from tilecore.ir.expr import Node
 
+__all__: list[str] = []
+
 
 def _subclasses(cls: type) -> Iterator[type]:
     each: type

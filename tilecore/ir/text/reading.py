@@ -16,6 +16,8 @@ from tilecore.ir.text.tokens import Token
 from tilecore.ir.text.values import ValueReader
 from tilecore.ir.tiles import Parallel
 
+__all__: list[str] = []
+
 N = TypeVar("N", Var, Buffer)
 
 MAX_NESTING = 100

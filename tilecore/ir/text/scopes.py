@@ -15,6 +15,8 @@ import attrs
 
 from tilecore.ir.expr import Buffer, Var
 
+__all__: list[str] = []
+
 
 def _declared_alike(a: Var | Buffer, b: Var | Buffer) -> bool:
     fields = (field.name for field in attrs.fields(type(a)) if field.init and field.name != "loc")

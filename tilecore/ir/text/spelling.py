@@ -23,6 +23,8 @@ from tilecore.ir.layout import Digit
 from tilecore.ir.text import syntax
 from tilecore.ir.text.syntax import ANYTHING, COMPARISON, EXPRESSIONS, INFIX, Slot
 
+__all__: list[str] = []
+
 # A shared expression of more nodes than this is spelt out once, as `($1 := ...)`: a graph may be exponential as a tree.
 _LONG = 200
 

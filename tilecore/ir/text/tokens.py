@@ -14,6 +14,8 @@ from typing import NamedTuple, NoReturn
 from tilecore.errors import Loc, ParseError
 from tilecore.ir.text.syntax import WORD
 
+__all__: list[str] = []
+
 MAX_CHARACTERS = 16 << 20
 MAX_BRACKETS = 200
 

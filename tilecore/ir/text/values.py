@@ -26,6 +26,8 @@ from tilecore.ir.text.scopes import Scopes
 from tilecore.ir.text.syntax import ANYTHING, COMPARISON, EXPRESSIONS, Slot
 from tilecore.ir.text.tokens import Cursor, Token
 
+__all__: list[str] = []
+
 T = TypeVar("T")
 
 MAX_DIGITS = 100

@@ -14,6 +14,8 @@ from tilecore.ir.text.spelling import Speller, word
 from tilecore.ir.text.syntax import ANYTHING
 from tilecore.ir.tiles import Parallel
 
+__all__: list[str] = []
+
 
 def _indented(lines: Iterable[str]) -> list[str]:
     return ["    " + line for line in lines] or ["    pass"]
@@ -24,7 +26,7 @@ def _is_body(value: object) -> bool:
 
 
 class Writer(Speller):
-    def __init__(self, locations: bool) -> None:
+    def __init__(self, locations: bool = False) -> None:
         super().__init__()
         self.locations = locations
 

@@ -130,6 +130,8 @@ class Runner:
             return []
         if perform := STATEMENTS.get(type(stmt)):
             perform(stmt, lanes)
+        elif isinstance(stmt, ir.NumpyOp):
+            tiles.call_reference(stmt, lanes)
         elif isinstance(stmt, ir.Parallel):
             for frame in parallel.frames(stmt, lanes):
                 runner = Runner(lanes.step.body, frame)

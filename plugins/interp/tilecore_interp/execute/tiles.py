@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from tilecore import ir
+from tilecore.errors import TileError
 from tilecore.ir import build, semantics
-from tilecore.ir.dtypes import FLOAT32, FLOAT64, INT64
+from tilecore.ir.dtypes import DTYPES, FLOAT32, FLOAT64, INT64
 from tilecore_interp.execute.lanes import Lanes
 from tilecore_interp.execute.statements import update
 from tilecore_interp.state import values
@@ -79,3 +80,25 @@ def scan(stmt: ir.Scan, lanes: Lanes) -> None:
         running = running.updated(later, values.combine(stmt.op, running.at(slice(-reach)), running.at(later), dtype))
         reach *= 2
     _write(lanes, stmt.dst, running.map(lambda array: np.moveaxis(array[direction], 0, stmt.axis)))
+
+
+def call_reference(stmt: ir.NumpyOp, lanes: Lanes) -> None:
+    """Nothing says which elements a result depends on, so an uninitialised one poisons them all."""
+
+    def read(operand: ir.Region | ir.Expr) -> Value:
+        if isinstance(operand, ir.Region):
+            return _read(lanes, operand, stmt.working_type(operand.buffer.dtype)).map(lambda a: a.reshape(operand.dims))
+        value = values.convert(lanes.uniform(operand), operand.dtype, stmt.working_type(operand.dtype))
+        return value.map(lambda array: array.reshape(()))
+
+    given = {name: read(operand) for name, operand in stmt.operands.items()}
+    with np.errstate(all="ignore"):
+        returned = stmt.reference(**{name: value.data.copy() for name, value in given.items()})
+    poisons = [value.poison.max() for value in given.values() if value.poison is not None]
+    for tile, part in stmt.paired(returned):
+        array = np.broadcast_to(part, tile.dims or (1,))
+        if array.dtype.name not in DTYPES:
+            raise TileError(f"the reference of {type(stmt).__name__} returns {array.dtype}", stmt.loc)
+        _write(
+            lanes, tile, values.convert(Value(array), DTYPES[array.dtype.name], tile.buffer.dtype).poisoned(*poisons)
+        )
