@@ -106,9 +106,11 @@ def check_pass(
         want = finish_and_run(before) if rest.passes == later else interpret(func, *args, out_idx=out_idx)
         got = _blaming(culprit, lambda: finish_and_run(changed))
     else:
+        assert_same(got, want, culprit, tolerance)
         if changed.level is Level.SCHEDULED and changed != before and rest.passes:
             with contextlib.suppress(UnsupportedError):
                 _blaming(culprit, lambda: finish_and_run(changed))
+        return changed
     assert_same(got, want, culprit, tolerance)
     return changed
 

@@ -124,10 +124,8 @@ def test_buffers_that_take_turns_may_share_bytes_within_their_lifetimes():
 
 def test_a_load_may_not_be_hoisted_over_the_last_use_of_the_bytes_that_it_takes():
     def hoist(launch):
-        (load,) = (s for s in launch.body if isinstance(s, ir.Copy) and s.dst.buffer.name == "second")
-        rest = [stmt for stmt in launch.body if stmt is not load]
-        at = 1 + next(k for k, stmt in enumerate(rest) if isinstance(stmt, ir.Copy))
-        return (*rest[:at], load, *rest[at:])
+        at = [k for k, stmt in enumerate(launch.body) if isinstance(stmt, ir.Async)][1]
+        return (*launch.body[: at - 1], launch.body[at], launch.body[at - 1], *launch.body[at + 1 :])
 
     pipeline = placing([0, 0]).insert_after("mine", Edit(lambda k: visit.map_launch_bodies(k, hoist), "hoist"))
     with pytest.raises(VerifyError, match=r"'hoist'.*lifetimes"):

@@ -69,7 +69,7 @@ def test_a_pass_is_checked_after_every_other(target, func, request):
         request.getfixturevalue("pto")
     previous = None
     for name in tilecore.Pipeline.default(target).names:
-        lowered = tilecore.lower(func, target, until=name)
+        lowered = attrs.evolve(tilecore.lower(func, target, until=name), in_place=())
         if lowered != previous:  # a pass that changes nothing leaves nothing new to run
             options = {"target": target, "after": name}
             assert check_pass(Keep(), func, *arguments(func), **options) == lowered
@@ -84,3 +84,11 @@ def test_a_pass_of_the_pipelines_own_is_compared_with_the_interpreter():
     assert check_pass(last, matmul, *arguments(matmul), **options).level is ir.Level.MACHINE
     with pytest.raises(AssertionError, match="gives a different C"):
         check_pass(SkipLaunches(last.name), matmul, *arguments(matmul), **options)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90a", "ascend:a2"])
+def test_the_rest_of_a_pipeline_takes_a_launch_that_a_pass_has_emptied(target):
+    default = tilecore.Pipeline.default(target)
+    for name in default.names:
+        lowered = tilecore.lower(matmul, pipeline=default.insert_after(name, SkipLaunches()))
+        assert not visit.buffers(lowered.launches[0].body) or not visit.effects(lowered.launches[0].body)

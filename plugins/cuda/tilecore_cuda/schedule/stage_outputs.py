@@ -223,7 +223,7 @@ class _Stager:
 
     def staged(self, body: Body, site: Site) -> Iterator[Stmt]:
         is_merged = False
-        for (stmt, here), following in zip(site.along(body), (*body[1:], None), strict=True):
+        for (stmt, here), following in zip(site.along(body), (*body, None)[1:], strict=True):
             if is_merged:
                 is_merged = False
             elif isinstance(stmt, Copy | Parallel) and Partition.of(stmt.layout):
