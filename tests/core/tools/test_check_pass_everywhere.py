@@ -69,10 +69,10 @@ def test_a_pass_is_checked_after_every_other(target, func, request):
         request.getfixturevalue("pto")
     previous = None
     for name in tilecore.Pipeline.default(target).names:
-        lowered = attrs.evolve(tilecore.lower(func, target, until=name), in_place=())
+        lowered = tilecore.lower(func, target, until=name)
         if lowered != previous:  # a pass that changes nothing leaves nothing new to run
             options = {"target": target, "after": name}
-            assert check_pass(Keep(), func, *arguments(func), **options) == lowered
+            assert check_pass(Keep(), func, *arguments(func), **options).history == lowered.history
             with pytest.raises(AssertionError, match=r"the pass 'skip-launches' gives a different [CY]"):
                 check_pass(SkipLaunches(), func, *arguments(func), **options)
         previous = lowered

@@ -173,3 +173,14 @@ def test_hopper_runs_turings_instructions(dtype, sums):
     a, b = ints((64, 128), dtype, -2, 3), ints((128, 128), dtype, -2, 3, seed=1)
     got = Machine("cuda:sm_75").run(matmul(dtype, sums), a, b, out_idx=2, pass_configs=ON_HOPPER)
     same(got, (a.astype("float32") @ b.astype("float32").T).astype(sums))
+
+
+def test_a_kernel_of_mma_sync_that_spills_is_built_again_more_sparingly():
+    attention = programs.attention(T, 4, 16, 4096, 128, "bfloat16", False, (256, 64), 1, 256)
+    configs = {"tl.enable_fast_math": True, **ON_HOPPER}
+    free, fixed = (
+        tilecore.compile(attention, 3, "cuda:sm_120", configs, flags).artifact.binary.resources
+        for flags in (None, "-Xptxas --register-usage-level=5")
+    )
+    assert free["spill_store_bytes"] < fixed["spill_store_bytes"] or not fixed["spill_store_bytes"]
+    assert ("register_usage_level" in free) == bool(fixed["spill_store_bytes"]) and "register_usage_level" not in fixed
