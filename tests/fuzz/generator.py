@@ -63,6 +63,7 @@ _TUNED_STEPS = {
     everyday_steps.softmax_attention: 8, everyday_steps.fused_epilogue: 8, gemm_steps.whole_matmul: 9,
     gemm_steps.by_hand: 1, model_steps.first_matmul: 14, gemm_steps.recurrence: 4,
 }  # fmt: skip
+_BEYOND_STEPS = {}
 
 PROFILES = {
     "full": Profile(_ALL_STEPS, tuned=0.22, tuned_steps=_TUNED_STEPS, small=0.8, views=True),
@@ -81,6 +82,8 @@ PROFILES = {
         products=_ASCEND_PRODUCTS,
         tensor_updates=("add",),
     ),
+    # What the language has beyond TileLang's, among the commonest other steps.
+    "beyond": Profile(_TILE_STEPS | _OTHER_STEPS | _BEYOND_STEPS, small=0.8, views=True),
 }
 
 _TENSOR_CORE_EXTENTS = (
