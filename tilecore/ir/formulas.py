@@ -51,10 +51,14 @@ class Formula:
     element: Expr
 
     @staticmethod
+    def position(shape: Sequence[int]) -> tuple[Expr, ...]:
+        """The indices of an element of a formula of this shape."""
+        return tuple(build.ZERO if extent == 1 else AXES[len(shape) - 1 - k] for k, extent in enumerate(shape))
+
+    @staticmethod
     def of(shape: Sequence[int], element: Callable[[tuple[Expr, ...]], Expr]) -> Formula:
         """From a function of an element's position."""
-        position = (build.ZERO if extent == 1 else AXES[len(shape) - 1 - k] for k, extent in enumerate(shape))
-        return Formula(tuple(shape), element(tuple(position)))
+        return Formula(tuple(shape), element(Formula.position(shape)))
 
     @staticmethod
     def reading(tile: Region) -> Formula:
@@ -103,6 +107,22 @@ class Formula:
             buffer and buffer.shape == build.shape_of(self.shape) and self == Formula.reading(build.whole(buffer))
         )
         return buffer if is_whole else None
+
+    @property
+    def region(self) -> Region | None:
+        """The tile that it only reads, in order. One with an axis of extent 1 is not recognised."""
+        if not isinstance(load := self.element, Load) or 1 in self.shape:
+            return None
+        starts, axes = [Formula(self.shape, index).at([build.ZERO] * len(self.shape)) for index in load.indices], []
+        steps = iter(Formula.position(self.shape))
+        for axis, (index, start) in enumerate(zip(load.indices, starts, strict=True)):
+            if index is not start:
+                if index is not build.add(start, next(steps, build.ZERO)):
+                    return None
+                axes.append(axis)
+        return (
+            None if next(steps, None) else Region(load.buffer, tuple(starts), tuple(axes), build.shape_of(self.shape))
+        )
 
     def stored(self, name: str, emit: Emit, scope: Scope = Scope.FRAGMENT) -> Region:
         """A new tile that holds it."""

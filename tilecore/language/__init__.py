@@ -13,6 +13,7 @@ from tilecore.language.atomics import (
 from tilecore.language.checks import assume, device_assert, print
 from tilecore.language.control import Else, If, Then, loop_break
 from tilecore.language.copies import clear, copy, fill, im2col, transpose
+from tilecore.language.creation import arange, full, zeros
 from tilecore.language.dtypes import (
     bfloat16, bool, double, dtype, float, float4_e2m1fn, float8_e4m3, float8_e4m3fn, float8_e5m2, float8_e8m0fnu,
     float16, float32, float64, half, handle, int, int4, int8, int16, int32, int64, long, ptr, short, tfloat32, uint,
@@ -77,6 +78,7 @@ __all__ = [  # noqa: RUF022
     "thread_return", "transpose", "trunc", "truncdiv", "truncmod", "uint", "uint16", "uint32", "uint4", "uint64",
     "uint8", "unroll", "use_swizzle", "vectorized", "view", "warp_reduce_bitand", "warp_reduce_bitor",
     "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum", "ws",
+    "arange", "full", "zeros",
 ]
 # fmt: on
 

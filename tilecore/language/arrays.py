@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -11,24 +12,70 @@ import attrs
 from tilecore import ir
 from tilecore.errors import TileError
 from tilecore.ir import build, visit
+from tilecore.ir.formulas import Formula
+from tilecore.language import assigning, elementwise, regions, subscripts, tiles, values
 from tilecore.language import builder as tracer
-from tilecore.language import elementwise, regions, values
+from tilecore.language.subscripts import Selection
 from tilecore.language.values import Value
 
 
-class _Tile:
-    """What a buffer and a slice have in common: Python would give these operations a meaning that is not theirs."""
+def _in_place(operate: Callable[[Any, Any], Any]) -> Callable[[_Place, Any], _Place]:
+    def method(self: _Place, other: Any) -> _Place:
+        if operate is not operator.add or not assigning.multiply_into(region(self), other, clear=False):
+            _assign(self, operate(self, other))
+        self.updated = tracer.current().epoch
+        return self
 
-    __array_ufunc__ = None
-    __hash__ = object.__hash__
+    return method
 
-    def __iter__(self) -> Any:
-        raise TileError(f"cannot iterate over {self}; loop over its indices")
 
-    def __eq__(self, other: object) -> bool:
-        if values.is_scalar(other):
-            raise TileError(f"{self} cannot be compared with a number; index it")
-        return self is other
+class _Place(tiles.Elements):
+    """What a buffer and a slice have in common: they are operands of tile expressions, and can be updated."""
+
+    #: The epoch after its last update. `X[a:b] += v` ends by assigning the slice to itself, which is then skipped.
+    updated = -1
+
+    __iadd__, __isub__, __imul__ = map(_in_place, (operator.add, operator.sub, operator.mul))
+    __itruediv__, __ifloordiv__, __imod__ = map(_in_place, (operator.truediv, operator.floordiv, operator.mod))
+    __iand__, __ior__, __ixor__ = map(_in_place, (operator.and_, operator.or_, operator.xor))
+    __ilshift__, __irshift__, __ipow__ = map(_in_place, (operator.lshift, operator.rshift, operator.pow))
+
+    def _compared(self, operate: Callable[[Any, Any], Any], other: object) -> Any:
+        if not tracer.active():
+            return NotImplemented
+        return (
+            tiles.Comparison(operate, self, other) if isinstance(other, _Place) else super()._compared(operate, other)
+        )
+
+    def read(self) -> Formula:
+        return self._selected([])[1]
+
+    def _selected(self, key: list[Any]) -> tuple[Selection, Formula]:
+        """The buffer's elements that a subscript picks."""
+        tile = region(self)
+        if tile.buffer.scope is ir.Scope.LOCAL:
+            raise TileError(f"{self} is each thread's own, so it is no operand of a block's tile expression; index it")
+        picked = subscripts.select(self, tile.shape, key)
+        if tile.buffer.scope is not ir.Scope.GLOBAL and tile.is_static:
+            tiles.require_inside(picked, tile.dims, self)
+        places = Selection(picked.shape, build.element(tile, picked.indices))
+        return places, Formula(places.shape, ir.Load(tile.buffer, places.indices))
+
+    def _gathered(self, key: Any) -> Any:
+        items = tiles.subscript_items(key)
+        return tiles.result_of(self._selected(items)[1], is_view=not any(isinstance(item, Formula) for item in items))
+
+    def _scatter(self, key: Any, value: Any) -> None:
+        places, _ = self._selected(tiles.subscript_items(key))
+        assigning.store(region(self).buffer, places, value)
+
+
+def _is_of_tiles(key: Any) -> bool:
+    """Whether a subscript has a `None` or a tile in it, and so names no slice."""
+    items = key if isinstance(key, tuple) else (key,)
+    return any(
+        item is None or (isinstance(item, values.Several) and isinstance(item, tiles.Elements)) for item in items
+    )
 
 
 class VectorIndex(values.Several, abc.ABC):
@@ -45,7 +92,7 @@ def _vector_index(key: tuple[Any, ...]) -> VectorIndex | None:
     return next((item for item in key if isinstance(item, values.Several) and isinstance(item, VectorIndex)), None)
 
 
-class Array(_Tile):
+class Array(_Place):
     """A buffer of any scope. Indexing it reads an element, and slicing it names a tile."""
 
     def __init__(self, buffer: ir.Buffer, is_local: bool = True) -> None:
@@ -101,17 +148,21 @@ class Array(_Tile):
     def __getitem__(self, key: Any) -> Any:
         if vector := _vector_index(items := key if isinstance(key, tuple) else (key,)):
             return vector.load(self, items)
+        if _is_of_tiles(key):
+            return self._gathered(key)
         starts, lengths = _resolve(self.name, self.buffer.shape, key)
         return Slice(self, starts, lengths) if lengths else Element(self, starts)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if vector := _vector_index(items := key if isinstance(key, tuple) else (key,)):
             vector.store(self, items, value)
+        elif _is_of_tiles(key):
+            self._scatter(key, value)
         else:
             _assign(self[key], value)
 
 
-class Slice(_Tile):
+class Slice(_Place):
     """A tile of a buffer. `lengths` gives the extent along each axis that was sliced."""
 
     def __init__(self, array: Array, starts: Sequence[ir.Expr], lengths: dict[int, ir.Expr]) -> None:
@@ -137,6 +188,8 @@ class Slice(_Tile):
         return f"a slice of `{self.array.name}`"
 
     def __getitem__(self, key: Any) -> Any:
+        if _is_of_tiles(key):
+            return self._gathered(key)
         region = self.region
         position, lengths = _resolve(self.array.name, region.shape, key)
         starts = build.element(region, position)
@@ -152,7 +205,10 @@ class Slice(_Tile):
         return Slice(self.array, starts, kept) if kept else Element(self.array, starts)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        _assign(self[key], value)
+        if _is_of_tiles(key):
+            self._scatter(key, value)
+        else:
+            _assign(self[key], value)
 
 
 def _ends_with_its_tensor(tile: ir.Region, axis: int) -> bool:
@@ -229,9 +285,15 @@ class Variable(Element):
         return Element(self.array, self.indices)
 
 
-def _assign(place: Slice | Element, value: Any) -> None:
+def _assign(place: Any, value: Any) -> None:
     if isinstance(place, Element):
         place.store(value)
+    elif isinstance(value, _Place) and value.updated == tracer.current().epoch and region(value) == region(place):
+        return
+    elif isinstance(value, tiles.Tile) or (
+        isinstance(value, _Place) and _only_broadcasts(region(value), region(place))
+    ):
+        _assign_tile(place, value)
     elif isinstance(value, tuple) and place.shape == (len(value),):
         for lane, each in enumerate(value):
             place[lane] = each
@@ -239,6 +301,36 @@ def _assign(place: Slice | Element, value: Any) -> None:
         elementwise.issue(ir.Copy(*regions.paired(region(value), region(place))))
     else:
         elementwise.fill(region(place), values.expr(value, place.dtype))
+
+
+def _only_broadcasts(source: ir.Region, target: ir.Region) -> bool:
+    """Whether a tile has too few axes to be copied to another."""
+    return len(source.shape) < len(regions.squeezed(target).shape)
+
+
+def _assign_tile(place: _Place, value: tiles.Elements) -> None:
+    target = region(place)
+    if assigning.multiply_into(target, value, clear=True):
+        return
+    if all(ir.static(tracer.current().equalities.length(extent)) for extent in target.shape):
+        place._scatter(..., value)
+    elif len((formula := value.read()).shape) == len(target.shape):  # a slice of varying length masks the store
+        if any(ir.static(extent) not in (None, n) for n, extent in zip(formula.shape, target.shape, strict=True)):
+            raise TileError(f"cannot store a tile of shape {formula.shape} to {regions.show(target)}")
+        elementwise.issue(ir.Copy(*regions.paired(region(+value), target)))
+    else:
+        raise TileError(f"cannot store a tile of shape {formula.shape} to {regions.show(target)}")
+
+
+def named_tile(tile: tiles.Tile, name: str) -> tiles.Elements:
+    """What a name for the value of a tile expression stands for: as a rule, a new fragment."""
+    if tile.home is not None or not tile.needs_storage:
+        return tile if tile.home is None else tile.home
+    fragment, builder = Array(tile.on_chip().buffer), tracer.current()
+    del builder.launch.frozen[fragment.buffer]
+    builder.give_name(fragment.buffer, name)
+    tile.home = fragment if tile.is_of_this_block else None
+    return fragment
 
 
 def _contribution(update: ir.Expr, old: ir.Load, combiner: str) -> ir.Expr | None:
@@ -265,14 +357,6 @@ def _contribution(update: ir.Expr, old: ir.Load, combiner: str) -> ir.Expr | Non
     return strip(update) if uses(update) else None
 
 
-def _position(given: Any, extent: ir.Expr) -> ir.Expr:
-    """An index along an axis. Only a negative number that the program writes counts from the end."""
-    position = values.index(given)
-    if (ir.static(position) or 0) < 0 and (not isinstance(given, Value) or given.is_literal):
-        return build.add(extent, position)
-    return values.offset(given) if extent.dtype.bits == 64 else position
-
-
 def _resolve(name: str, shape: Sequence[ir.Expr], key: Any) -> tuple[list[ir.Expr], dict[int, ir.Expr]]:
     """Where a subscript starts, and its length along each axis that it slices."""
     items = list(key) if isinstance(key, tuple | list) else [key]
@@ -285,12 +369,14 @@ def _resolve(name: str, shape: Sequence[ir.Expr], key: Any) -> tuple[list[ir.Exp
     starts, lengths = [], {}
     for axis, (item, extent) in enumerate(zip(items, shape, strict=True)):
         if not isinstance(item, slice):
-            starts.append(_position(item, extent))
+            starts.append(subscripts.position(item, extent))
             continue
         if item.step is not None and values.integer(item.step, "a slice's step") != 1:
             raise TileError(f"a slice of `{name}` cannot have a step; use a T.Parallel loop")
-        start = build.ZERO if item.start is None else _position(item.start, extent)
-        lengths[axis] = regions.difference(extent if item.stop is None else _position(item.stop, extent), start)
+        start = build.ZERO if item.start is None else subscripts.position(item.start, extent)
+        lengths[axis] = regions.difference(
+            extent if item.stop is None else subscripts.position(item.stop, extent), start
+        )
         if (ir.static(lengths[axis]) or 0) < 0:
             raise TileError(f"the slice of `{name}` ends before it starts, on axis {axis}")
         starts.append(start)
@@ -303,6 +389,8 @@ def region(given: Any) -> ir.Region:
         return build.whole(given.buffer)
     if isinstance(given, Element):
         return build.point(given.array.buffer, given.indices)
+    if isinstance(given, tiles.Tile):
+        return given.on_chip() if given.home is None else region(given.home)
     if not isinstance(given, Slice):
         raise TileError(f"expected a buffer or a part of one, but got {values.describe(given)}")
     tile = given.region

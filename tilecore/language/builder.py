@@ -89,6 +89,8 @@ class OpenLaunch:
     made: set[ir.Buffer] = attrs.Factory(set)
     #: What each tensor's short slices are padded with. It is None once one thread's copy has taken that to be zero.
     paddings: dict[ir.Buffer, ir.Expr | None] = attrs.Factory(dict)
+    #: The temporaries of tile expressions, which nothing else may write, and the block that computes each.
+    frozen: dict[ir.Buffer, Block] = attrs.Factory(dict)
     #: What intrinsics remember from one call to the next, each under a key of its own.
     memory: dict[object, Any] = attrs.Factory(dict)
 
@@ -248,7 +250,7 @@ class Builder:
         if any(not expr.pure or any(self._homes[var] is not self.root for var in expr.free) for expr in exprs):
             raise TileError(f"{what} may depend on sizes and scalar parameters, but not on what a kernel reads")
 
-    def _require_final(self, exprs: list[ir.Expr], loc: Loc) -> None:
+    def require_final(self, exprs: list[ir.Expr], loc: Loc) -> None:
         reducers = self.open_launch.reducers if self.open_launch else {}
         for load in visit.loads(exprs) if reducers else ():
             if load.buffer in reducers:
@@ -263,13 +265,25 @@ class Builder:
         operands = visit.operands(stmt)
         self.require_visible(*operands)
         if not visit.bodies(stmt):  # a branch's or a loop's operands were read before its body
-            self._require_final(operands, self.loc)
+            self.require_final(operands, self.loc)
+            self.require_writable(stmt)
         self._count_statement()
         self.block.stmts += visit.as_body(stmt, ir.Stmt(loc=self.loc))
         if not visit.bodies(stmt):
             self.declare(*(var for var in visit.bound(stmt) if var not in self._homes))
         self.epoch += not isinstance(stmt, ir.Let | ir.Assume)
         self.equalities.note(stmt)
+
+    def require_writable(self, *stmts: ir.Stmt) -> None:
+        frozen = self.open_launch.frozen if self.open_launch else ()
+        for effect in (effect for stmt in stmts for effect in stmt.effects()) if frozen else ():
+            if effect.mode is not ir.Mode.READ and effect.region and effect.region.buffer.root in frozen:
+                raise TileError("this would write to a computed tile, which has no place; give a buffer or a slice")
+
+    def insert(self, stmt: ir.Stmt, block: Block, position: int, loc: Loc) -> None:
+        """Put a statement that writes only temporaries at a position that the trace has reached, or passed."""
+        self._count_statement()
+        block.snapshots.setdefault(position, []).extend(visit.as_body(stmt, ir.Stmt(loc=loc)))
 
     def with_operands_read(self, stmt: ir.Stmt, operands: Iterable[ir.Expr]) -> Any:
         """The statement with these of its operands read here, once each."""
@@ -285,7 +299,7 @@ class Builder:
             )
         if self.open_launch is None or not any(outer.kind is Kind.LAUNCH for outer in block.outwards()):
             raise TileError("a tensor's elements can be read only inside a `with T.Kernel(...)` block", loc)
-        self._require_final([expr], loc)
+        self.require_final([expr], loc)
         self.require_visible(expr)
         let = ir.Let(ir.Var(name, expr.dtype), expr, loc=loc)
         if block is self.block and position == len(block.stmts):

@@ -13,11 +13,13 @@ from tilecore import ir
 from tilecore.errors import TileError
 from tilecore.ir import build
 from tilecore.ir.dtypes import BOOL
+from tilecore.ir.formulas import Formula
 from tilecore.language import values
 from tilecore.language.arrays import Array, Slice
 from tilecore.language.builder import Block, Kind, current, emit
 from tilecore.language.loops import Loop
 from tilecore.language.promotion import common_type, converted
+from tilecore.language.tiles import Elements, Tile, mapped
 from tilecore.language.values import Value
 
 Thunk = Callable[[], Any]
@@ -147,22 +149,30 @@ class Iteration:
 FOREVER = object()
 
 
-def choose(given: Any, if_true: Thunk, if_false: Thunk) -> Any:
+def choose(given: Any, if_true: Thunk, if_false: Thunk, takes_tiles: bool = False) -> Any:
     """A conditional expression. Only the chosen side is evaluated, its statements included."""
     test = run_time_test(given)
     if test is None:
         chosen = if_true() if given else if_false()
         return values.of(chosen) if isinstance(given, Value) and type(chosen) is int else chosen
-    builder, arms, blocks = current(), [], []
+    builder, blocks = current(), []
+    arms: list[tuple[Any, ir.Expr | None]] = []
     for arm in (if_true, if_false):
         blocks.append(builder.open(Kind.BRANCH))
         result = arm()
-        value, wide = values.operand(result), result.wide if isinstance(result, Value) else None
+        value = result.read() if takes_tiles and isinstance(result, Elements) else values.operand(result)
+        wide = result.wide if isinstance(result, Value) else None
         if wide is not None and blocks[-1].body:
             builder.require_visible(wide)  # what it needs of this block cannot be added once that has ended
         arms.append((value, wide))
         builder.close(blocks[-1])
     sides = [Value(value, wide) if isinstance(value, ir.Expr) else value for value, wide in arms]
+    if any(isinstance(side, Formula) for side in sides):
+        if any(block.stmts or any(isinstance(stmt, ir.Let) for stmt in block.body) for block in blocks):
+            raise TileError("a side of this T.if_then_else does more than compute a tile; give it a name first")
+        for stmt in (stmt for block in blocks for stmt in block.body):  # the temporaries of both sides are computed
+            builder.insert(stmt, *builder.here)
+        return mapped(values.select, test, *(Tile(side) if isinstance(side, Formula) else side for side in sides))
     if not any(block.body for block in blocks):
         return values.select(test, *sides)
     return _chosen_by_branch(test, blocks, sides)

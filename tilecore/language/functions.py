@@ -16,6 +16,7 @@ from tilecore.language.builder import Builder, Kind, current, emit, tracing
 from tilecore.language.limits import MAX_NESTING
 from tilecore.language.names import Names
 from tilecore.language.scopes import Rewritten
+from tilecore.language.values import Value
 
 
 class _Targets:
@@ -91,8 +92,8 @@ class Frame(Names):
         return loops.serial(*args) if function is range else function(*args)
 
     def call_lazily(self, function: Any, test: Any, if_true: control.Thunk, if_false: control.Thunk) -> Any:
-        if function is maths.if_then_else and control.run_time_test(test) is not None:
-            return control.choose(test, if_true, if_false)
+        if function is maths.if_then_else and isinstance(test, Value) and control.run_time_test(test) is not None:
+            return control.choose(test, if_true, if_false, takes_tiles=True)
         return function(test, if_true(), if_false())
 
     def _is_conditional(self) -> bool:

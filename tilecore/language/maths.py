@@ -17,6 +17,7 @@ from tilecore.ir.dtypes import FLOAT32
 from tilecore.language import counting, values, vectors
 from tilecore.language.arrays import Array
 from tilecore.language.promotion import element_type
+from tilecore.language.tiles import Elements, mapped, on_tiles
 from tilecore.language.values import Value, apply, cast
 
 
@@ -53,11 +54,14 @@ def _are_torch_sizes(*args: Any) -> bool:
     return bool(torch.compiler.is_dynamo_compiling()) or any(type(arg) is not int for arg in args)
 
 
+_apply = on_tiles(apply)
+
+
 def _applied(op: str, *args: Any) -> Any:
     if op in ("floordiv", "floormod", "max", "min") and _are_torch_sizes(*args):
         return (getattr(sys.modules["torch"], f"sym_{op}") if op in ("max", "min") else _ON_PYTHON_INTEGERS[op])(*args)
     if not _are_python_integers(*args):
-        return apply(op, *args)
+        return _apply(op, *args)
     if op in _ON_PYTHON_INTEGERS and not (op.endswith(("div", "mod")) and args[1] == 0):
         return _ON_PYTHON_INTEGERS[op](*map(int, args))
     result = apply(op, *args)
@@ -85,12 +89,13 @@ shift_left, shift_right = map(_function, ("shl", "shr"))
 
 
 def _rounding(op: str) -> Callable[[Any], Any]:
-    return lambda x: apply(op, x) if values.expr(x).dtype.is_float else x
+    return on_tiles(lambda x: apply(op, x) if values.expr(x).dtype.is_float else x)
 
 
 floor, ceil, trunc, nearbyint = map(_rounding, ("floor", "ceil", "trunc", "round"))
 
 
+@on_tiles
 def round(x: Any, rounding_mode: str = "ties-to-even") -> Any:
     """The nearest whole number. Ties go to the even one, or with "ties-away-from-zero" outwards."""
     if rounding_mode not in ("ties-to-even", "ties-away-from-zero"):
@@ -109,7 +114,7 @@ def _exact(op: str) -> Callable[..., Value]:
             raise TileError(f"only the rounding mode 'rn' is supported, not {(*args[arity:], rounding_mode)[0]!r}")
         return apply(op, *args[:arity])
 
-    return function
+    return on_tiles(function)
 
 
 ieee_add, ieee_sub, ieee_mul, ieee_fdiv = map(_exact, ("ieee_add", "ieee_sub", "ieee_mul", "ieee_div"))
@@ -121,6 +126,7 @@ def ieee_frcp(x: Any, rounding_mode: str = "rn") -> Value:
     return ieee_fdiv(1, x, rounding_mode)
 
 
+@on_tiles
 def ieee_frsqrt(x: Any) -> Value:
     """`1 / sqrt(x)`, rounded from float64."""
     return cast(ieee_frcp(ieee_fsqrt(cast(x, "float64"))), values.expr(x).dtype)
@@ -153,18 +159,23 @@ def ceildiv(a: Any, b: Any) -> Any:
         return (a + b - 1) // b
     if _are_python_integers(a, b):
         return -floordiv(-int(a), b)
+    if isinstance(a, Elements) or isinstance(b, Elements):
+        return mapped(ceildiv, a, b)
     dtype = floordiv(a, b).dtype
     return Value(counting.ceildiv(values.expr(a, dtype), values.expr(b, dtype)))
 
 
+@on_tiles
 def pow(x: Any, y: Any) -> Value:
     return values.power(x, y)
 
 
+@on_tiles
 def exp10(x: Any) -> Value:
     return apply("pow", 10, x)
 
 
+@on_tiles
 def sigmoid(x: Any) -> Value:
     """`1 / (1 + exp(-x))`, worked out in float32 for narrower types."""
     if not values.has_float_type(x):
@@ -199,6 +210,7 @@ def Cast(dtype: Any, value: Any) -> Value:
     return cast(value, dtype)
 
 
+@on_tiles
 def reinterpret(value: Any, dtype: Any) -> Any:
     """The same bits as another type of the same width. The type may also come first."""
     if isinstance(value, str | vectors.VectorType):
@@ -211,6 +223,7 @@ def reinterpret(value: Any, dtype: Any) -> Any:
     return Value(build.bitcast(source, target))
 
 
+@on_tiles
 def if_then_else(cond: Any, t: Any, f: Any) -> Any:
     """`t` where the condition holds, and otherwise `f`. Only the chosen side is evaluated."""
     if not isinstance(cond, Value) and _are_python_integers(t, f):
@@ -218,20 +231,24 @@ def if_then_else(cond: Any, t: Any, f: Any) -> Any:
     return values.select(cond, t, f)
 
 
+@on_tiles
 def Select(condition: Any, true_value: Any, false_value: Any) -> Value:
     """As `T.if_then_else`, but both sides may be evaluated."""
     return values.select(condition, true_value, false_value)
 
 
+@on_tiles
 def And(*conditions: Any) -> Value:
     distinct = dict.fromkeys(map(values.condition, conditions))
     return functools.reduce(functools.partial(apply, "and"), distinct, Value(build.TRUE))
 
 
+@on_tiles
 def Or(*conditions: Any) -> Value:
     return functools.reduce(lambda a, b: apply("or", a, values.condition(b)), conditions, Value(build.FALSE))
 
 
+@on_tiles
 def Not(condition: Any) -> Value:
     return Value(build.negate(values.condition(condition)))
 

@@ -15,9 +15,10 @@ import attrs
 from tilecore import ir
 from tilecore.errors import Loc, TileError
 from tilecore.language import values
-from tilecore.language.arrays import Array, Element, Slice, Variable
+from tilecore.language.arrays import Array, Element, Slice, Variable, named_tile
 from tilecore.language.builder import Block, Builder, Kind
 from tilecore.language.snapshots import is_constant
+from tilecore.language.tiles import Tile
 from tilecore.language.values import Value
 
 _INDEX_TYPES = ("bool", "handle", "int32", "int64", "uint32", "uint64")
@@ -63,7 +64,7 @@ def _varies(value: Any) -> bool:
         return any(map(_varies, value))
     if isinstance(value, Value):
         return not isinstance(value, Variable) and not isinstance(value._expr, ir.Const)
-    return isinstance(value, Slice)
+    return isinstance(value, Slice | Tile)
 
 
 def _shadows(earlier: Any, value: Any) -> bool:
@@ -91,10 +92,13 @@ def _shorten_history(latest: _Binding) -> None:
             first.earlier = third
 
 
-def _refusal(name: str, rebound: Loc, where: str) -> TileError:
+def _refusal(name: str, rebound: Loc, where: str, value: Any) -> TileError:
+    remedy = f"declare `{name} = T.alloc_var(dtype, init)` before the branch or loop"
+    if isinstance(value, Array | Tile):
+        remedy = f"make it with T.zeros or T.full before the branch or loop, and write `{name}[:] = ...` there"
     return TileError(
         f"`{name}` is assigned at line {rebound.line}, {where}. A plain name cannot carry a value across run-time "
-        f"control flow: declare `{name} = T.alloc_var(dtype, init)` before the branch or loop, or use another name"
+        f"control flow: {remedy}, or use another name"
     )
 
 
@@ -138,12 +142,12 @@ class Names:
         loop = self._outermost_loop(oldest.block)
         for binding in candidates:
             if (loop or binding in reaching) and not _same(binding.value, oldest.value):
-                raise _refusal(name, binding.loc, "in a run-time branch or loop that has ended")
+                raise _refusal(name, binding.loc, "in a run-time branch or loop that has ended", binding.value)
             if loop:
                 binding.read_in = loop
                 binding.readers.add(self.builder.block)
         if not oldest.block.is_open and _varies(oldest.value):
-            raise _refusal(name, oldest.loc, "in a run-time branch or loop that has ended")
+            raise _refusal(name, oldest.loc, "in a run-time branch or loop that has ended", oldest.value)
         if not is_constant(oldest.value):
             self.builder.watch(oldest.value, name, oldest.block)
         return oldest.value
@@ -180,7 +184,7 @@ class Names:
         for binding in self._candidates(name):
             carried = binding.read_in and binding.read_in.is_open and not _shadows(binding.value, value)
             if carried and not _same(binding.value, value) and not self._is_read_no_more(binding):
-                raise _refusal(name, self.builder.loc, "in a run-time loop that has read its earlier value")
+                raise _refusal(name, self.builder.loc, "in a run-time loop that has read its earlier value", value)
         new = _Binding(value, self.builder.block, self.builder.loc, self._bindings.get(name))
         new.is_alias = isinstance(value, Variable) and not self.declares(value)
         while new.earlier is not None and new.block in new.earlier.block.outwards():
@@ -215,6 +219,8 @@ class Names:
         address of a buffer.
         """
         builder = self.builder
+        if isinstance(value, Tile):
+            value = named_tile(value, name)
         if isinstance(value, Array | Variable):
             builder.give_name((value if isinstance(value, Array) else value.array)._buffer, name)
             return value

@@ -338,6 +338,8 @@ def cast(value: Any, dtype: Any, round: str | None = None, sat: bool = True) -> 
     """Convert a scalar. Floats round to nearest even (`round="rn"`), or on request toward zero ("rz")."""
     if isinstance(value, Several) and hasattr(value, "astype") and round is None:
         return value.astype(dtype)  # type: ignore[no-any-return]
+    if isinstance(value, Several) and hasattr(value, "map"):
+        return value.map(lambda element: cast(element, dtype, round, sat))  # type: ignore[no-any-return]
     target = element_type(dtype)
     if round not in (None, "", "rn", "rz") or not sat:
         raise TileError(f"T.cast saturates, and rounds by 'rn' or 'rz'; it cannot do round={round!r}, sat={sat}")
