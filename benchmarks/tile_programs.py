@@ -1,6 +1,6 @@
 """The programs of programs.py as tile expressions. They take the same arguments."""
 
-from programs import LOG2_E
+LOG2_E = 1.4426950408889634
 
 
 def matmul(T, M, N, K, dtype, out_dtype, b_transposed, tile, stages, threads):

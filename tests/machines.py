@@ -10,7 +10,10 @@ import numpy as np
 import tilecore
 from tilecore.ir.semantics import numpy_dtype
 
-programs = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "programs.py")))
+programs, tile_programs = (
+    types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / f"{name}.py")))
+    for name in ("programs", "tile_programs")
+)
 
 
 def normal(shape, dtype, seed=0):

@@ -18,13 +18,14 @@ import attrs
 
 from tilecore import ir
 from tilecore.compiler import compile, lower
-from tilecore.context import Pass, Target
-from tilecore.errors import TileError
+from tilecore.context import Pass, Phase, Target
+from tilecore.errors import InternalError, TileError
 from tilecore.ir.printer import show
 from tilecore.ir.text.tokens import MAX_CHARACTERS
 from tilecore.ir.verify import VerifyError
 from tilecore.pipeline import Pipeline, offered
 from tilecore.plugins import suggest
+from tilecore.running import is_foreign
 from tilecore.targets import resolve_target
 
 #: A pass in a list: its name, and any options in brackets.
@@ -54,6 +55,11 @@ def run(arguments: argparse.Namespace) -> None:
             kernel = lower(kernel, target, pipeline=Pipeline([one], target))
     except VerifyError as error:  # a traceback would show only the verifier
         raise TileError(str(error)) from None
+    except InternalError as error:
+        if kernel.level is not ir.Level.TILE or is_foreign(one) or getattr(one, "phase", 0) <= Phase.LAYOUT:
+            raise
+        advice = "It may need the passes before it, which --until runs"
+        raise TileError(f"{str(error).splitlines()[0]}. {advice}") from None
     print(
         compile(kernel, target=target).get_kernel_source()
         if arguments.compile

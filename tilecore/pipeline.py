@@ -32,6 +32,8 @@ def _precedes(first: Pass, second: Pass) -> bool:
 def _phase(one: Any) -> int:
     if not hasattr(one, "phase"):
         raise TileError(f"the pass {one.name!r} has no phase; give it one, or place it with insert_before")
+    if not isinstance(one.phase, int):
+        raise TileError(f"the phase of the pass {one.name!r} must be a tilecore.Phase, not {one.phase!r}")
     return int(one.phase)
 
 

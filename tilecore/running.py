@@ -16,6 +16,9 @@ from tilecore.ir import Body, Composite, History, Kernel, Stmt, visit
 from tilecore.plugins import registry
 from tilecore.targets import Backend, share_passes
 
+#: How many times a composite may be replaced by others.
+_DEEPEST = 32
+
 
 @attrs.frozen
 class Step:
@@ -90,7 +93,7 @@ def lower_composites(kernel: Kernel, ctx: PassContext) -> tuple[Kernel, list[str
     """Replace each by the first rule that takes it, or else by its expansion. Also names the strangers' that did."""
     kind, authors = Backend(ctx.target).kind, dict[str, None]()
 
-    def lower(stmt: Stmt) -> Body | None:
+    def lower(stmt: Stmt, depth: int = 0) -> Body | None:
         if not isinstance(stmt, Composite):
             return None
         ways: list[tuple[str, object, Callable[[], visit.Replacement]]]
@@ -102,8 +105,14 @@ def lower_composites(kernel: Kernel, ctx: PassContext) -> tuple[Kernel, list[str
                 simpler = way()
                 body = None if simpler is None or simpler is stmt else visit.as_body(simpler, stmt)
             if body is not None:
+                if depth > _DEEPEST:
+                    raise InternalError(f"{what} failed on {kernel.name}: it gives back what it takes, without end")
                 authors.update({what: None} if is_foreign(author) else {})
-                return tuple(part for s in body for part in ((s,) if s is stmt else visit.rewrite((s,), lower)))
+                return tuple(
+                    part
+                    for s in body
+                    for part in ((s,) if s is stmt else visit.rewrite((s,), partial(lower, depth=depth + 1)))
+                )
         return None
 
     return visit.map_launch_bodies(kernel, lambda launch: visit.rewrite(launch.body, lower)), list(authors)

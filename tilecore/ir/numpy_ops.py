@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -56,6 +56,16 @@ class NumpyOp(Composite):
             return FLOAT32 if dtype.bits < 32 else dtype
         return DTYPES[f"{dtype.kind}8"] if dtype.bits < 8 else dtype
 
+    def call(self, arrays: Mapping[str, Any]) -> Any:
+        """What `reference` returns for real arrays."""
+        try:
+            return self.reference(**arrays)
+        except TileError:
+            raise
+        except Exception as error:
+            message = f"the reference of {type(self).__name__} raised {type(error).__name__}: {error}"
+            raise TileError(message, self.loc) from error
+
     def paired(self, returned: Any) -> Sequence[tuple[Region, Any]]:
         """Each target, with its part of what `reference` returned. Axes of extent 1 may be missing from either."""
         import numpy as np
@@ -84,4 +94,6 @@ class NumpyOp(Composite):
     def expand(self) -> Body:
         from tilecore.ir.arrays.tracing import expansion
 
-        return expansion(self.operands, self.reference, self.paired, self.working_type, type(self).__name__, self.loc)
+        return expansion(
+            self.operands, self.reference, self.call, self.paired, self.working_type, type(self).__name__, self.loc
+        )

@@ -63,7 +63,10 @@ def _check_types(node: Node) -> None:
     hints = fields.hints(type(node)) if type(node).__module__.startswith("tilecore.ir.") else {}
     for field in attrs.fields(type(node)):
         value, hint = getattr(node, field.name), hints.get(field.name, Any)
-        _require(not isinstance(value, list | dict | set), "a node's fields must be immutable")
+        _require(
+            not isinstance(value, list | dict | set),
+            f"a node's fields must be immutable, unlike {type(node).__name__}.{field.name}",
+        )
         if not fields.fits(value, hint):
             rule = f"{type(node).__name__}.{field.name} must be {fields.describe(hint)}, unlike {value!r:.100}"
             raise VerifyError(rule)
@@ -207,7 +210,8 @@ class _LaunchChecker:
     def check(self) -> None:
         launch = self.launch
         _require(len(launch.grid) == len(launch.blocks), "a launch needs a block index for each extent")
-        _require(launch.threads > 0 and launch.when.dtype == BOOL, "a launch needs threads, and a bool for `when`")
+        _require(launch.threads > 0, "a launch needs at least one thread")
+        _require(launch.when.dtype == BOOL, "a launch's `when` must be a bool")
         _require(
             all(each.dtype.is_integer for each in (*launch.grid, *launch.blocks, launch.thread)),
             "a grid counts in integers",
@@ -221,7 +225,8 @@ class _LaunchChecker:
             _check_layout(layout, launch.threads)
         for buffer, offset in launch.placement.items():
             _require(buffer.scope is Scope.SHARED and not buffer.base, "only shared roots are placed", buffer)
-            _require(offset >= 0 and offset % buffer.dtype.bytes == 0, f"the offset {offset} is misaligned", buffer)
+            _require(offset >= 0, f"the offset {offset} is negative", buffer)
+            _require(offset % buffer.dtype.bytes == 0, f"the offset {offset} is misaligned", buffer)
             if (swizzle := launch.swizzles.get(buffer)) and offset % swizzle.alignment:
                 _require(False, f"its swizzle needs an alignment of {swizzle.alignment} bytes, unlike {offset}", buffer)
         for buffer, swizzle in launch.swizzles.items():

@@ -95,6 +95,9 @@ def _vector_index(key: tuple[Any, ...]) -> VectorIndex | None:
 class Array(_Place):
     """A buffer of any scope. Indexing it reads an element, and slicing it names a tile."""
 
+    #: Whether a tile expression made it, or `T.zeros` or `T.full`.
+    follows_numpy = False
+
     def __init__(self, buffer: ir.Buffer, is_local: bool = True) -> None:
         self._buffer = buffer
         self._launch = tracer.current().open_launch if is_local else None
@@ -290,9 +293,7 @@ def _assign(place: Any, value: Any) -> None:
         place.store(value)
     elif isinstance(value, _Place) and value.updated == tracer.current().epoch and region(value) == region(place):
         return
-    elif isinstance(value, tiles.Tile) or (
-        isinstance(value, _Place) and _only_broadcasts(region(value), region(place))
-    ):
+    elif isinstance(value, tiles.Tile) or (isinstance(value, _Place) and _broadcasts(value, place)):
         _assign_tile(place, value)
     elif isinstance(value, tuple) and place.shape == (len(value),):
         for lane, each in enumerate(value):
@@ -303,9 +304,11 @@ def _assign(place: Any, value: Any) -> None:
         elementwise.fill(region(place), values.expr(value, place.dtype))
 
 
-def _only_broadcasts(source: ir.Region, target: ir.Region) -> bool:
-    """Whether a tile has too few axes to be copied to another."""
-    return len(source.shape) < len(regions.squeezed(target).shape)
+def _broadcasts(value: _Place, place: _Place) -> bool:
+    """Whether assigning one buffer to another follows NumPy's rule, and not that of `T.copy`."""
+    source, target = region(value), region(place)
+    is_new = any(getattr(each, "array", each).follows_numpy for each in (value, place))  # type: ignore[union-attr]
+    return (is_new and source.is_static) or len(source.shape) < len(regions.squeezed(target).shape)
 
 
 def _assign_tile(place: _Place, value: tiles.Elements) -> None:
@@ -329,6 +332,7 @@ def named_tile(tile: tiles.Tile, name: str) -> tiles.Elements:
     fragment, builder = Array(tile.on_chip().buffer), tracer.current()
     del builder.launch.frozen[fragment.buffer]
     builder.give_name(fragment.buffer, name)
+    fragment.follows_numpy = True
     tile.home = fragment if tile.is_of_this_block else None
     return fragment
 

@@ -28,7 +28,8 @@ def full(shape: Any, value: Any, dtype: Any = None) -> Array:
     fragment = alloc_fragment(
         shape, dtype or (value.read() if isinstance(value, Elements) else values.expr(value)).dtype
     )
-    fragment[...] = +value if isinstance(value, Elements) else value
+    fragment.follows_numpy = True
+    fragment[...] = value
     return fragment
 
 

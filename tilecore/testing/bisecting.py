@@ -100,10 +100,8 @@ class Bisection:
         """Whether a kernel is wrong when interpreted, or when finished by some passes. None if it cannot be run so."""
         try:
             got = self.interpreted(kernel) if passes is None else self.finished(kernel, passes)
-        except (CheckError, InternalError):
-            return True
-        except TileError:
-            return None
+        except Exception as error:  # a generator, too, may crash on what a pass has left
+            return None if isinstance(error, TileError) and not isinstance(error, CheckError) else True
         return any(_error(got[name], want) > self.limits[name] for name, want in self.want.items())
 
     def own_passes_after(self, position: int) -> Iterator[Pass]:
@@ -122,12 +120,19 @@ class Bisection:
             last, is_replaced = at, False
 
     def run(self) -> str | None:
-        start, authors = lower_composites(self.traced, with_rules(self.ctx))
+        try:
+            start, authors = lower_composites(self.traced, with_rules(self.ctx))
+        except InternalError as error:
+            return str(error).partition(" failed on ")[0]
         if authors and self.is_wrong(start):
             return " or ".join(authors)
         steps: list[Step] = []
-        with contextlib.suppress(InternalError):
-            self.pipeline.run(self.traced, self.ctx, steps.append)
+        refusal = None
+        try:
+            with contextlib.suppress(InternalError):
+                self.pipeline.run(self.traced, self.ctx, steps.append)
+        except TileError as error:  # it may be owed to an earlier pass
+            refusal = error
         failed = self.pipeline.names[len(steps)] if len(steps) < len(self.pipeline.passes) else None
         last = steps[-1].after if steps else self.traced
         ends_wrong = functools.cache(lambda: bool(failed or self.is_wrong(last, ())))
@@ -142,9 +147,13 @@ class Bisection:
                     return step.name
                 unseen += [position] if verdict is None else []
             elif verdict or (
-                self.is_whole and is_own_right() and self.is_wrong(step.after, self.own_passes_after(position))
+                self.is_whole
+                and is_own_right()
+                and self.is_wrong(step.after, self.own_passes_after(position)) is not False
             ):
                 return step.name
+        if refusal:
+            raise refusal
         if failed or not self.is_whole or not ends_wrong():
             return failed
         return self.among_own(steps, unseen)

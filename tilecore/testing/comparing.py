@@ -10,7 +10,7 @@ import numpy as np
 
 from tilecore.compiled import CompiledKernel
 from tilecore.compiler import compile, lower
-from tilecore.context import Pass, Target
+from tilecore.context import Pass, PassContext, Target
 from tilecore.errors import CheckError, UnsupportedError
 from tilecore.ir import Kernel, Level
 from tilecore.options import CompileOptions
@@ -98,7 +98,9 @@ def check_pass(
     rest = Pipeline(one for one in later if one.name != under_test.name)
 
     def finish_and_run(kernel: Kernel) -> Results:
-        return results_of(compile(kernel, None, on_host(ctx.target), pass_configs, pipeline=rest), args)
+        is_allocator = kernel is changed and _is_placed(changed) and not _is_placed(before)
+        passes = _without_allocator(rest, before, ctx) if is_allocator else rest
+        return results_of(compile(kernel, None, on_host(ctx.target), pass_configs, pipeline=passes), args)
 
     try:
         want, got = interpret(before, *args), _blaming(culprit, lambda: interpret(changed, *args))
@@ -113,6 +115,18 @@ def check_pass(
         return changed
     assert_same(got, want, culprit, tolerance)
     return changed
+
+
+def _is_placed(kernel: Kernel) -> bool:
+    return any(launch.placement for launch in kernel.launches)
+
+
+def _without_allocator(rest: Pipeline, kernel: Kernel, ctx: PassContext) -> Pipeline:
+    """If the next pass that changes a kernel places its buffers, leave it out, or it would hide another placement."""
+    for one in rest.passes:
+        if (after := Pipeline([one]).run(kernel, ctx)).launches != kernel.launches:
+            return rest.without(one.name) if _is_placed(after) else rest
+    return rest
 
 
 def _blaming(culprit: str, run: Callable[[], Results]) -> Results:

@@ -304,8 +304,8 @@ def tilecore_intrinsics():
 """
 
 
-def doubled(site, base="Composite", expansion="doubling(self, 2)"):
-    site.install("operations", OPERATIONS.replace("BASE", base).replace("EXPANSION", expansion))
+def doubled(site, base="Composite", expansion="doubling(self, 2)", source=OPERATIONS):
+    site.install("operations", source.replace("BASE", base).replace("EXPANSION", expansion))
 
     @T.prim_func
     def main(X: T.Tensor((4, 64), "float32"), Y: T.Tensor((4, 64), "float32")):
@@ -336,3 +336,27 @@ def test_bisect_names_a_lowering_rule_that_disagrees_with_the_definition(site):
     assert testing.bisect(doubled(site), ints((4, 64), "float32"), out_idx=1, target="cpu").startswith(
         "a lowering rule for Double"
     )
+
+
+@pytest.mark.parametrize("expansion", ["doubling(self, 2)[0].body", "1 // 0", "(attrs.evolve(self),)"])
+def test_bisect_names_a_rule_that_crashes_or_never_ends(site, expansion):
+    rule = OPERATIONS.replace("doubling(stmt, 20)", expansion.replace("self", "stmt"))
+    program = doubled(site, source=rule)
+    assert testing.bisect(program, ints((4, 64), "float32"), out_idx=1, target="cpu").startswith("a lowering rule for")
+    with pytest.raises(InternalError, match="a lowering rule for Double"):
+        tilecore.compile(program, target="cpu")
+
+
+@pytest.mark.parametrize(
+    ("offsets", "message"),
+    [([0, 1028], "placed at byte 1028.*multiple of 8"), ([0, 1 << 20], "1049600 bytes"), (None, "no pass has placed")],
+)
+def test_offsets_that_a_gpu_cannot_use_are_refused_and_their_pass_is_found(offsets, message):
+    pipeline = placing(offsets) if offsets else Pipeline.default(HOPPER).replace("merge-shared-memory", HARMLESS)
+    with pytest.raises(tilecore.TileError, match=message):
+        tilecore.compile(summed, pipeline=pipeline)
+    assert testing.bisect(summed, X[:2], out_idx=1, pipeline=pipeline) == ("mine" if offsets else "harmless")
+    if offsets:
+        allocator = pipeline.passes[pipeline.names.index("mine")]
+        with pytest.raises(tilecore.TileError, match=message):
+            testing.check_pass(allocator, summed, X[:2], out_idx=1, target=HOPPER, after="balance-registers")

@@ -36,11 +36,15 @@ REFERENCES = {
     "tests": lambda x: (x > 1).any(1) + 2 * (x > -2).all(1).astype("int32") + np.count_nonzero(x > 0, 1) // 2,
     "functions": lambda x: np.sign(x) * np.tanh(x) ** 2 + np.logaddexp(x, 0) + np.round(x) + 2.0**x + np.diff(x).max(),
     "assignments": bumped,
+    "without NaN": lambda x: np.fmax.accumulate(x, 1) + np.fmin.reduce(x, 1, keepdims=True),
+    "divisions": lambda x: x % 0.3 + x // -0.7 + (x * 9).astype("int32") // (x > 0).astype("int32"),
+    "shifts": lambda x: (np.uint8(1) << np.abs(x * 6).astype("uint8")) + (-100 >> (x * 30).astype("int32")),
 }
 UNTRACEABLE = {
     "numpy.median": lambda x: x - np.median(x),
     "needs the value of an element": lambda x: x if x.sum() > 0 else -x,
     "depends on the data": lambda x: x + x[x > 0].sum(),
+    "OverflowError": lambda x: x + (np.abs(x).astype("uint8") == -1),
     "arguments that are not supported": lambda x: x + np.sum(x, where=x > 0),
 }
 
@@ -69,7 +73,8 @@ def applying(name, shape, dtype="float32"):
 @pytest.mark.parametrize("name", REFERENCES)
 def test_a_reference_runs_on_every_target(name, machine):
     x = normal((6, 20), "float32")
-    want = np.asarray(REFERENCES[name](x))
+    with np.errstate(all="ignore"):
+        want = np.asarray(REFERENCES[name](x))
     np.testing.assert_allclose(
         machine.run(applying(name, want.shape), x, out_idx=1), want.reshape(want.shape or 1), 1e-4, 1e-4
     )
@@ -84,8 +89,8 @@ def test_a_reference_gets_narrow_floats_as_float32_and_integers_as_they_are(dtyp
 
 def test_nan_counts_as_numpy_counts_it(machine):
     x = normal((6, 20), "float32")
-    x[1, [4, 9]], x[2, :], x[3, 5] = np.nan, -np.inf, np.inf
-    for name in ("positions", "scans"):
+    x[1, [4, 9]], x[2, :], x[3, 5], x[4, :], x[5, :3] = np.nan, -np.inf, np.inf, np.nan, np.nan
+    for name in ("positions", "scans", "without NaN"):
         with np.errstate(all="ignore"):
             want = REFERENCES[name](x)
         np.testing.assert_allclose(machine.run(applying(name, want.shape), x, out_idx=1), want, 1e-4, 1e-4)
@@ -103,6 +108,13 @@ def test_what_cannot_be_traced_still_runs_on_the_interpreter(reason):
 def test_a_result_of_the_wrong_shape_is_refused_with_both_shapes(target):
     with pytest.raises(tilecore.TileError, match=r"(?s)shape \(6,\), and its `dst` has \(6, 20\).*emit\(Apply"):
         Machine(target).run(applying("logsumexp", (6, 20)), normal((6, 20), "float32"), out_idx=1)
+
+
+@pytest.mark.parametrize("target", ["interp", "cpu"])
+def test_a_fault_of_the_references_own_gets_the_line(target, monkeypatch):
+    monkeypatch.setitem(REFERENCES, "faulty", lambda x: x.sum(2))
+    with pytest.raises(tilecore.TileError, match=r"(?s)reference of Apply raised AxisError.*emit\(Apply"):
+        Machine(target).run(applying("faulty", (6,)), normal((6, 20), "float32"), out_idx=1)
 
 
 @attrs.frozen

@@ -135,9 +135,11 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
             raise UntraceableError(f"it uses {function.__module__}.{function.__name__}")
         try:
             return self.functions[function](self, *args, **named)
-        except TypeError:
-            function(*map(stand_in, args), **{key: stand_in(value) for key, value in named.items()})
-            raise UntraceableError(f"it gives numpy.{function.__name__} arguments that are not supported") from None
+        except TypeError as error:
+            reason = str(error).partition("() ")[2] or error
+            raise UntraceableError(
+                f"it gives numpy.{function.__name__} arguments that are not supported: {reason}"
+            ) from None
 
     def __array_ufunc__(self, ufunc: Any, method: str, *given: Any, out: Any = (), **named: Any) -> Any:
         allowed = {"__call__": set(), "reduce": {"axis", "dtype", "keepdims"}, "accumulate": {"axis", "dtype"}}
@@ -165,7 +167,7 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
         out[0].assign(result)
         return out[0]
 
-    def _combined(self, name: str, is_scan: bool, axes: Any, model: Any) -> Traced:
+    def _combined(self, name: str, is_scan: bool, axes: Any, model: Any) -> Any:
         dtype = dtype_of(model)
         op, value = ufuncs.operation(name, dtype), self.formula.cast(dtype)
         if op not in COMBINERS:
@@ -173,4 +175,10 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
         value = value.cast(INT32) if dtype == BOOL else value
         for axis in range(self.ndim) if axes is None else normalize_axis_tuple(axes, self.ndim):
             value = value.scanned(op, axis, self.emit) if is_scan else value.reduced(op, axis, self.emit)
-        return self.like(value.cast(dtype).reshaped(model.shape))
+        result = self.like(value.cast(dtype).reshaped(model.shape))
+        if op not in ("min", "max") or not dtype.is_float:
+            return result
+        is_empty = self.like(Formula(self.shape, build.op("isnan", self.formula.element)))._combined(
+            "logical_and", is_scan, axes, model.astype(bool)
+        )
+        return np.where(is_empty, np.nan, result)  # the IR gives an infinity where all the elements are NaN

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 
+from tilecore.ir import build
 from tilecore.ir.arrays.tables import UntraceableError
 from tilecore.ir.build import op, select
 from tilecore.ir.dtypes import BOOL, DType
@@ -32,6 +33,21 @@ _ON_BOOLS = {"add": "bit_or", "mul": "bit_and", "max": "bit_or", "min": "bit_and
 def _logaddexp(a: Expr, b: Expr) -> Expr:
     rest = op("log1p", op("exp", op("neg", op("abs", op("sub", a, b)))))
     return op("add", op("nan_max", a, b), select(op("eq", a, b), math.log(2), rest))
+
+
+def _shifted(name: str, x: Expr, count: Expr) -> Expr:
+    """NumPy shifts every bit out if the count is negative or too large, where the IR leaves that open."""
+    is_inside = op("and", op("le", 0, count), op("lt", count, x.dtype.bits))
+    emptied = op("shr", x, x.dtype.bits - 1) if (name, x.dtype.kind) == ("shr", "int") else 0
+    return select(is_inside, op(name, x, op("bit_and", count, x.dtype.bits - 1)), emptied)
+
+
+def _divided(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """The quotient of floats rounded down, and the remainder, which has the divisor's sign."""
+    rest = op("fmod", a, b)
+    wraps = op("and", op("ne", rest, 0), op("ne", op("lt", rest, 0), op("lt", b, 0)))
+    quotient = op("sub", op("round", op("div", op("sub", a, rest), b)), build.cast(wraps, a.dtype))
+    return select(op("eq", b, 0), op("div", a, b), quotient), select(wraps, op("add", rest, b), rest)
 
 
 def _sign(x: Expr) -> Expr:
@@ -65,6 +81,14 @@ def applied(name: str, args: list[Expr]) -> Expr:
     match name:
         case "power" if isinstance(last, Const) and last.value in range(1, 9):
             return functools.reduce(lambda a, b: op("mul", a, b), [x] * int(last.value))
+        case "power" if isinstance(last, Const) and last.value == 0.5:
+            return op("sqrt", x)
+        case "floor_divide" | "remainder" | "fmod" if x.dtype.is_integer:
+            return select(op("eq", last, 0), 0, op(operation(name, x.dtype), x, select(op("eq", last, 0), 1, last)))
+        case "left_shift" | "right_shift":
+            return _shifted(operation(name, x.dtype), x, last)
+        case "floor_divide" | "remainder":
+            return _divided(x, last)[name == "remainder"]
         case "reciprocal" if x.dtype.is_float:
             return op("div", 1, x)
         case "logical_and" | "logical_or" | "logical_xor":

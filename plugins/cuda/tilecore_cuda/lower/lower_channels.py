@@ -60,7 +60,8 @@ class LowerChannels:
         def lowered(launch: Launch) -> Launch:
             result = _Rings(kernel, launch, ctx).lowered() if visit.find(launch.body, Produce) else launch
             if result.shared_bytes > chip(ctx).shared_bytes:
-                raise TileError(f"`{launch.name}` leaves no shared memory for its pipeline's barriers", launch.loc)
+                needs = f"{result.shared_bytes} bytes of shared memory as its buffers and barriers are placed"
+                raise TileError(f"`{launch.name}` needs {needs}, and a block has {chip(ctx).shared_bytes}", launch.loc)
             return result
 
         return visit.map_launches(kernel, lowered)

@@ -93,7 +93,7 @@ def call_reference(stmt: ir.NumpyOp, lanes: Lanes) -> None:
 
     given = {name: read(operand) for name, operand in stmt.operands.items()}
     with np.errstate(all="ignore"):
-        returned = stmt.reference(**{name: value.data.copy() for name, value in given.items()})
+        returned = stmt.call({name: value.data.copy() for name, value in given.items()})
     poisons = [value.poison.max() for value in given.values() if value.poison is not None]
     for tile, part in stmt.paired(returned):
         array = np.broadcast_to(part, tile.dims or (1,))
