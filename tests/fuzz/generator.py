@@ -6,6 +6,7 @@ from . import (
     alias_steps,
     control_steps,
     everyday_steps,
+    expression_steps,
     gemm_steps,
     indirect_steps,
     model_steps,
@@ -83,7 +84,7 @@ PROFILES = {
         tensor_updates=("add",),
     ),
     # What the language has beyond TileLang's, among the commonest other steps.
-    "beyond": Profile(_TILE_STEPS | _OTHER_STEPS | _BEYOND_STEPS, small=0.8, views=True),
+    "beyond": Profile(_TILE_STEPS | _OTHER_STEPS | _BEYOND_STEPS | expression_steps.STEPS, small=0.8, views=True),
 }
 
 _TENSOR_CORE_EXTENTS = (

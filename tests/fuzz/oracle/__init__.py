@@ -13,7 +13,7 @@ import types
 
 import numpy as np
 
-from . import lanes, language, memory, statements, values
+from . import lanes, language, memory, statements, tiles, values  # noqa: F401 - `tiles` adds operators
 
 _LAYOUTS = types.SimpleNamespace(make_swizzled_layout=language.hint, make_linear_layout=language.hint)
 
