@@ -1,7 +1,7 @@
 """The compilers that are compared, and variants of tilecore with options set or passes left out."""
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from suites import ROWS
 
@@ -15,6 +15,8 @@ class Contender:
     options: tuple[tuple[str, object], ...] = ()
     without: tuple[str, ...] = ()
     label: str = ""
+    #: The module to take the rows' programs from, if not their own.
+    module: str = ""
 
     def __str__(self):
         return self.label or self.compiler
@@ -25,7 +27,8 @@ class Contender:
         options["pass_configs"] = {"tl.enable_fast_math": True, **dict(self.options)}
         for name in self.without:
             options["pipeline"] = (options.get("pipeline") or package.Pipeline.default(options["target"])).without(name)
-        return package.compile(ROWS[row].program(self.compiler, config), **options)
+        written = replace(ROWS[row], module=self.module) if self.module else ROWS[row]
+        return package.compile(written.program(self.compiler, config), **options)
 
 
 def imitating(generation, arch, peers):

@@ -39,6 +39,7 @@ def parse_arguments():
     add("--peers", default="", metavar="NAMES", help="any of tilelang,triton")
     add("--set", action="append", default=[], metavar="KEY=JSON,...", help="also time tilecore with these options")
     add("--without", action="append", default=[], metavar="PASS,...", help="also time it without these passes")
+    add("--expressions", action="store_true", help="also time each program as tile_programs.py writes it")
     add("--imitate", metavar="ARCH", help="run the code that a GPU without wgmma would get, such as sm_120")
     add("--configs", type=int, metavar="N", help="try only a row's first N configurations")
     add("--rounds", type=int, default=7, metavar="N", help="how many turns each contender is timed for")
@@ -63,6 +64,7 @@ def choose_contenders(args, peers):
         ours,
         *(replace(ours, options=each, label=text) for each, text in zip(options, args.set, strict=True)),
         *(replace(ours, without=tuple(text.split(",")), label=f"-{text}") for text in args.without),
+        *([replace(ours, module="tile_programs", label="expressions")] if args.expressions else []),
         *theirs,
     ]
 

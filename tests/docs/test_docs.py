@@ -18,7 +18,9 @@ from tilecore.plugins import intrinsics
 
 ROOT = pathlib.Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-FENCE = re.compile(r"^(?:<!-- (needs|file|from): (\S+) -->\n+)?```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+FENCE = re.compile(
+    r"^(?:<!-- (needs|file|from|printed)(?:: (\S+))? -->\n+)?```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL
+)
 SHELLS = ("sh", "bash", "shell", "console")
 
 
@@ -45,6 +47,7 @@ def run(arguments, folder, **env):
         [sys.executable, *arguments], cwd=folder, env=os.environ | env, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr
+    return done.stdout
 
 
 def cases():
@@ -72,7 +75,9 @@ def test_the_code_of_a_page_runs(page, on_gpu, tmp_path):
         pytest.skip("the page has no code to run")
     (tmp_path / "page.py").write_text("\n".join(script))
     env = {"TILECORE_CACHE_DIR": str(tmp_path / "cache")} | ({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
-    run(["page.py"], tmp_path, **env)
+    output = run(["page.py"], tmp_path, **env)
+    quoted = [line for block in blocks(page) if block.mark == "printed" for line in block.text.splitlines()]
+    assert [line for line in quoted if line not in output] == []
     for command in own_commands:
         run(["-m", *command[command.index("tilecore") :]], tmp_path, **env)
 

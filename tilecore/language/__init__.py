@@ -77,8 +77,7 @@ __all__ = [  # noqa: RUF022
     "sigmoid", "sin", "sinh", "sqrt", "sub2", "symbolic", "sync_threads", "sync_warp", "tan", "tanh", "tfloat32",
     "thread_return", "transpose", "trunc", "truncdiv", "truncmod", "uint", "uint16", "uint32", "uint4", "uint64",
     "uint8", "unroll", "use_swizzle", "vectorized", "view", "warp_reduce_bitand", "warp_reduce_bitor",
-    "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum", "ws",
-    "arange", "full", "zeros",
+    "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum", "ws", "arange", "full", "zeros",
 ]
 # fmt: on
 
