@@ -8,6 +8,7 @@ from tilecore.ir.expr import Address, Buffer, Const, Expr, Load, Memory, Node, O
 from tilecore.ir.kernel import BlockOrder, Decision, FrozenMap, History, Kernel, Launch, Note, Schedule
 from tilecore.ir.layout import Digit, Layout, Swizzle
 from tilecore.ir.numpy_ops import NumpyOp
+from tilecore.ir.precision import PreciseGemm
 from tilecore.ir.schedule import Async, Channel, Commit, Handover, Produce, Receive, Release, Wait
 from tilecore.ir.stmt import (
     BINDING,
@@ -51,10 +52,10 @@ __all__ = [
     "Buffer", "CallExtern", "Channel", "Commit", "Composite", "Const", "Copy", "DType", "Decision", "Digit", "Effect",
     "Expr", "Fill", "For", "FrozenMap", "Gemm", "Handover", "History", "If", "Im2col", "Inert", "Jump", "Kernel",
     "Launch", "Layout", "Let", "Level", "Load", "Loc", "LoopKind", "MakeTensor", "Memory", "Mode", "Move", "Node",
-    "Note", "NumpyOp", "Op", "Parallel", "ParseError", "Plain", "Print", "Produce", "Receive", "Reduce", "Region",
-    "Release", "Scan", "Schedule", "Scope", "Shuffle", "SparseGemm", "Stmt", "Store", "Swizzle", "Sync", "SyncWarp",
-    "Threads", "TileOp", "Timing", "Transpose", "Var", "Vote", "Wait", "WarpPolicy", "While", "build", "dtypes",
-    "int_of", "parse", "printer", "reads", "static", "visit", "writes",
+    "Note", "NumpyOp", "Op", "Parallel", "ParseError", "Plain", "PreciseGemm", "Print", "Produce", "Receive", "Reduce",
+    "Region", "Release", "Scan", "Schedule", "Scope", "Shuffle", "SparseGemm", "Stmt", "Store", "Swizzle", "Sync",
+    "SyncWarp", "Threads", "TileOp", "Timing", "Transpose", "Var", "Vote", "Wait", "WarpPolicy", "While", "build",
+    "dtypes", "int_of", "parse", "printer", "reads", "static", "visit", "writes",
 ]  # fmt: skip
 
 

@@ -27,6 +27,7 @@ from tilecore.ir.stmt import (
     For,
     If,
     Level,
+    LoopKind,
     Mode,
     Plain,
     Stmt,
@@ -196,6 +197,14 @@ class Gemm(TileOp, Plain):
         clear = If(self.clear, (store(self.c, position, build.const(0, self.c.buffer.dtype)),))
         terms = For(k, build.const(self.mnk[2]), (self.step(i, j, k),))
         return Parallel(position, self.c.shape, (clear, terms), loc=self.loc)
+
+    def as_steps(self) -> Body:
+        """The same as one parallel loop for each step along K, which lets a thread reuse what it loads."""
+        k, first, each = Var("k", INT32), counters(self.c.shape), counters(self.c.shape)
+        clear = If(self.clear, (store(self.c, first, build.const(0, self.c.buffer.dtype)),))
+        cleared = () if self.clear is build.FALSE else (Parallel(first, self.c.shape, (clear,), loc=self.loc),)
+        step = Parallel(each, self.c.shape, (self.step(each[0], each[1], k),), loc=self.loc)
+        return (*cleared, For(k, build.const(self.mnk[2]), (step,), LoopKind.ROLLED, loc=self.loc))
 
     def expand(self) -> Body:
         if self.c.buffer.root not in (self.a.buffer.root, self.b.buffer.root):

@@ -85,10 +85,22 @@ def gemm(
     clear_accum: Any = False,
     k_pack: int = 1,
     wg_wait: int = 0,
+    *,
+    precision: str = "tf32",
 ) -> None:
-    """`C += A @ B`, or `C = A @ B` where `clear_accum` holds. With `wg_wait=-1` it is only started."""
+    """`C += A @ B`, or `C = A @ B` where `clear_accum` holds. With `wg_wait=-1` it is only started.
+
+    `precision` says how a GPU multiplies float32 operands: in "tf32", in "tf32x3", or in "ieee" arithmetic.
+    """
     stmt = gemm_statement(A, B, C, transpose_A, transpose_B, policy, clear_accum)
-    if wg_wait == 0:
+    if precision not in ("tf32", "tf32x3", "ieee"):
+        raise TileError(f"`precision` is 'tf32', 'tf32x3' or 'ieee', not {precision!r}")
+    types = [tile.buffer.dtype for tile in (stmt.a, stmt.b, stmt.c)]
+    if precision != "tf32" and "float32" in types[:2] and "float64" not in types:
+        if wg_wait != 0:
+            raise TileError(f"a GEMM with the precision {precision!r} cannot be left running; drop `wg_wait`")
+        emit(ir.PreciseGemm(elementwise.with_operands_read(stmt), "ieee" if precision == "ieee" else "tf32x3"))
+    elif wg_wait == 0:
         emit(stmt)
     else:
         _start(stmt, wg_wait)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from tilecore.backend import Generator, Runtime, TargetKind, Toolchain
-from tilecore.context import Pass, Target
+from tilecore.context import Pass, PassContext, Target
 from tilecore.hooks import hookimpl
+from tilecore.ir import PreciseGemm, Stmt
 from tilecore_cpu.machine import resolve_arch
 from tilecore_passes.canonical import CANONICAL_PASSES
 
@@ -34,6 +36,16 @@ def tilecore_passes(target: Target) -> Iterable[Pass]:
 
     lowering: list[Pass] = [prepare.Prepare(), lower_tiles.LowerTiles(), lower_threads.LowerThreads()]
     return [*lowering, fuse_loops.FuseLoops(), guard.Guard(), prefetch.PrefetchRows(), vectorize.Vectorize()]
+
+
+def _in_float32(stmt: Stmt, ctx: PassContext) -> Stmt | None:
+    """The CPU's own GEMM keeps all the bits of a float32."""
+    return stmt.gemm if isinstance(stmt, PreciseGemm) else None
+
+
+@hookimpl
+def tilecore_lowering_rules(target: Target) -> Iterable[Callable[..., Any]]:
+    return [_in_float32] if target.kind == _KIND else []
 
 
 @hookimpl

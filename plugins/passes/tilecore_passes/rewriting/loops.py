@@ -15,7 +15,6 @@ from tilecore.ir import (
     Fill,
     For,
     Gemm,
-    If,
     Load,
     LoopKind,
     Parallel,
@@ -24,7 +23,6 @@ from tilecore.ir import (
     Store,
     Var,
     build,
-    elements,
     visit,
 )
 from tilecore.ir.dtypes import INT32
@@ -77,8 +75,4 @@ def unrolled(name: str, count: int, body: Callable[[Var], Body]) -> Stmt:
 
 def gemm_by_steps(gemm: Gemm) -> Body:
     """A GEMM as one parallel loop for each step along K, which lets a thread reuse what it loads."""
-    k, (i, j) = Var("k", INT32), elements.counters(gemm.c.shape)
-    clear = If(gemm.clear, (elements.store(gemm.c, (i, j), build.const(0, gemm.c.buffer.dtype)),))
-    first, each = (Parallel((i, j), gemm.c.shape, (stmt,), loc=gemm.loc) for stmt in (clear, gemm.step(i, j, k)))
-    cleared = () if gemm.clear is build.FALSE else visit.duplicate((first,))
-    return (*cleared, For(k, build.const(gemm.mnk[2]), (each,), LoopKind.ROLLED, loc=gemm.loc))
+    return gemm.as_steps()
