@@ -3,6 +3,7 @@
     python benchmarks/gpu.py --peers tilelang,triton
     python benchmarks/gpu.py --suite everyday --suite model --peers tilelang --rounds 3
     python benchmarks/gpu.py --suite consumer --imitate sm_120 --peers tilelang
+    python benchmarks/gpu.py --suite rows --peers triton
     python benchmarks/gpu.py --only 'attention|example' --all
     python benchmarks/gpu.py --only matmul --set tl.disable_wgmma=true --without merge-shared-memory
 
@@ -22,7 +23,7 @@ from dataclasses import replace
 
 from contenders import Contender, imitating, in_worker, precompile
 from pool import process_pool
-from suites import ROWS, SUITE_OF, SUITES
+from suites import ROWS, SUITE_OF, SUITES, TRITON_PEERS
 
 from tilecore.device import processors
 from tilecore.targets import resolve_target
@@ -116,7 +117,7 @@ def run_row(name, compiled, worker, args, peers):
         return best, faults
     try:
         faults += admit(name, entries, worker, args.timeout)
-        if "triton" in peers and ROWS[name].module == "programs":
+        if "triton" in peers and ROWS[name].module in TRITON_PEERS:
             problems = worker.call(SETUP_SECONDS, in_worker, "enter_triton")
             faults += [("triton", index, problem, False) for index, problem in enumerate(problems) if problem]
         times, *sizes = worker.call(SETUP_SECONDS, in_worker, "finish", args.rounds)
@@ -148,10 +149,17 @@ def show_means(results):
         print(line)
 
 
+def slowest_first(name):
+    return ROWS[name].function not in ("sort", "topk"), -ROWS[name].shape[1]
+
+
 def compile_all(names, contenders, worker, args):
     """Fill the disk caches, while the measuring process starts. Returns the device, and each row's `precompile`s."""
     formulas = [name for name in names if SUITE_OF[name] == "model" and not args.compile_only]
+    has_triton = "triton" in args.peers.split(",") and not args.compile_only
     with process_pool(processors()) as submit:
+        for name in sorted((name for name in names if SUITE_OF[name] == "rows" and has_triton), key=slowest_first):
+            submit(in_worker, "compile_triton", name)
         for name in formulas[1:]:  # one that fails here is compiled again, and reported, when its row begins
             submit(in_worker, "compile_formula", name)
         pairs = {name: [(w, c) for w in contenders for c in ROWS[name].configs[: args.configs]] for name in names}

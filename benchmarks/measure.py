@@ -4,10 +4,11 @@ import contextlib
 import importlib
 import statistics
 import time
+from dataclasses import replace
 from functools import partial
 
 import torch
-from suites import ROWS, SUITE_OF, workloads
+from suites import ROWS, SUITE_OF, TRITON_PEERS, workloads
 
 DEVICE = "cuda"
 LAUNCHES, HOST_LAUNCHES = 7, 500
@@ -102,11 +103,24 @@ def enter(contender, config):
     return race.enter((str(contender), config), partial(contender.compile(race.name, config), *race.work.tensors))
 
 
-def enter_triton():
-    import triton_peer
+def triton_launchers(row, *args):
+    return getattr(importlib.import_module(TRITON_PEERS[row.module]), row.function)(*args)
 
+
+def compile_triton(name):
+    """Fill Triton's disk cache for a row of the suite `rows`, whose kernels do not depend on the matrix's height."""
+    row = replace(ROWS[name], shape=(256, ROWS[name].shape[1]))
+    with torch.device(DEVICE):
+        tensors = [
+            torch.zeros(p.dims, dtype=getattr(torch, p.dtype)) for p in row.program("tilecore", row.configs[0]).params
+        ]
+    for launch in triton_launchers(row, *tensors):
+        launch()
+
+
+def enter_triton():
     [race] = _current
-    launchers = getattr(triton_peer, ROWS[race.name].function)(*race.work.tensors, *race.work.triton_args)
+    launchers = triton_launchers(ROWS[race.name], *race.work.tensors, *race.work.triton_args)
     return [race.enter(("triton", index), launch) for index, launch in enumerate(launchers)]
 
 
@@ -116,5 +130,5 @@ def finish(rounds):
     if race.name == "launch":
         times = host_us(race.launchers, rounds)
     else:
-        times = device_us(race.launchers, rounds, lead=SUITE_OF[race.name] in ("everyday", "model"))
+        times = device_us(race.launchers, rounds, lead=SUITE_OF[race.name] in ("everyday", "model", "rows"))
     return times, race.work.flops, race.work.moved or sum(tensor.nbytes for tensor in race.work.tensors)

@@ -19,6 +19,7 @@ class Workload:
     moved: int = 0  # bytes, where the program does not pass over each tensor once
     starts: Sequence[torch.Tensor | float] = ()  # what each output holds before a check, if it is not blank
     scratch: Sequence[torch.Tensor] = ()
+    tolerance: float = TOLERANCE
 
     @property
     def tensors(self):
@@ -31,7 +32,7 @@ class Workload:
         launch()
         for index, (got, wanted) in enumerate(zip(self.outputs, self.expected, strict=True)):
             error = ((got.float() - wanted).norm() / wanted.norm()).item()
-            if not error < (FP8_TOLERANCE if got.dtype == torch.float8_e4m3fn else TOLERANCE):
+            if not error < (FP8_TOLERANCE if got.dtype == torch.float8_e4m3fn else self.tolerance):
                 return f"is WRONG: relative error {error:.3g} in output {index}"
         return None
 

@@ -28,7 +28,14 @@ def small(name):
     return row, suites.workloads(name).of(row)
 
 
-@pytest.mark.parametrize("name", [name for name, suite in suites.SUITE_OF.items() if suite in ("everyday", "model")])
+NAMES = [
+    *suites.SUITES["everyday"],
+    *suites.SUITES["model"],
+    *(name for name in suites.SUITES["rows"] if "128" in name),
+]
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_the_program_matches_its_reference(name):
     row, work = small(name)
     kernel = tilecore.compile(row.program("tilecore", row.configs[0]), target="cpu")

@@ -9,6 +9,7 @@ from . import (
     expression_steps,
     gemm_steps,
     indirect_steps,
+    line_steps,
     model_steps,
     number_steps,
     python_steps,
@@ -64,7 +65,7 @@ _TUNED_STEPS = {
     everyday_steps.softmax_attention: 8, everyday_steps.fused_epilogue: 8, gemm_steps.whole_matmul: 9,
     gemm_steps.by_hand: 1, model_steps.first_matmul: 14, gemm_steps.recurrence: 4,
 }  # fmt: skip
-_BEYOND_STEPS = {}
+_BEYOND_STEPS = {**line_steps.STEPS}
 
 PROFILES = {
     "full": Profile(_ALL_STEPS, tuned=0.22, tuned_steps=_TUNED_STEPS, small=0.8, views=True),

@@ -97,7 +97,7 @@ def own_accesses(stmt: Stmt, group: ThreadGroup | None = None, names: Definition
             varying=frozenset(position),
             group=group,
             collective=bool(region.axes) or (stmt.collective and effect.mode is not Mode.READ),
-            op=op if effect.mode is Mode.UPDATE and op != "exchange" else None,
+            op=op if effect.mode is Mode.UPDATE and op not in ("exchange", "compare_and_swap") else None,
             timing=effect.timing,
             loc=stmt.loc,
         )

@@ -2,14 +2,18 @@
 
 from tilecore.errors import Loc, ParseError
 from tilecore.ir import build, dtypes, printer, visit
+from tilecore.ir.combining import Combiner, ReduceBy, ScanBy
 from tilecore.ir.composites import Im2col, SparseGemm, Transpose
 from tilecore.ir.dtypes import DType
 from tilecore.ir.expr import Address, Buffer, Const, Expr, Load, Memory, Node, Op, Region, Scope, Var, int_of, static
 from tilecore.ir.kernel import BlockOrder, Decision, FrozenMap, History, Kernel, Launch, Note, Schedule
 from tilecore.ir.layout import Digit, Layout, Swizzle
+from tilecore.ir.lines import LineComposite
 from tilecore.ir.numpy_ops import NumpyOp
+from tilecore.ir.reductions import ArgReduce, RaggedReduce, RaggedScan
 from tilecore.ir.precision import PreciseGemm
 from tilecore.ir.schedule import Async, Channel, Commit, Handover, Produce, Receive, Release, Wait
+from tilecore.ir.sorting import Sort, TopK
 from tilecore.ir.stmt import (
     BINDING,
     WARP,
@@ -20,6 +24,7 @@ from tilecore.ir.stmt import (
     Atomic,
     Body,
     CallExtern,
+    CompareAndSwap,
     Effect,
     For,
     If,
@@ -48,14 +53,15 @@ from tilecore.ir.stmt import (
 from tilecore.ir.tiles import Composite, Copy, Fill, Gemm, Parallel, Reduce, Scan, TileOp, WarpPolicy
 
 __all__ = [
-    "BINDING", "WARP", "Address", "Alloc", "Arrive", "Assert", "Assume", "Async", "Atomic", "BlockOrder", "Body",
-    "Buffer", "CallExtern", "Channel", "Commit", "Composite", "Const", "Copy", "DType", "Decision", "Digit", "Effect",
-    "Expr", "Fill", "For", "FrozenMap", "Gemm", "Handover", "History", "If", "Im2col", "Inert", "Jump", "Kernel",
-    "Launch", "Layout", "Let", "Level", "Load", "Loc", "LoopKind", "MakeTensor", "Memory", "Mode", "Move", "Node",
-    "Note", "NumpyOp", "Op", "Parallel", "ParseError", "Plain", "PreciseGemm", "Print", "Produce", "Receive", "Reduce",
-    "Region", "Release", "Scan", "Schedule", "Scope", "Shuffle", "SparseGemm", "Stmt", "Store", "Swizzle", "Sync",
-    "SyncWarp", "Threads", "TileOp", "Timing", "Transpose", "Var", "Vote", "Wait", "WarpPolicy", "While", "build",
-    "dtypes", "int_of", "parse", "printer", "reads", "static", "visit", "writes",
+    "BINDING", "WARP", "Address", "Alloc", "ArgReduce", "Arrive", "Assert", "Assume", "Async", "Atomic", "BlockOrder",
+    "Body", "Buffer", "CallExtern", "Channel", "Combiner", "Commit", "CompareAndSwap", "Composite", "Const", "Copy",
+    "DType", "Decision", "Digit", "Effect", "Expr", "Fill", "For", "FrozenMap", "Gemm", "Handover", "History", "If",
+    "Im2col", "Inert", "Jump", "Kernel", "Launch", "Layout", "Let", "Level", "LineComposite", "Load", "Loc", "LoopKind",
+    "MakeTensor", "Memory", "Mode", "Move", "Node", "Note", "NumpyOp", "Op", "Parallel", "ParseError", "Plain",
+    "PreciseGemm", "Print", "Produce", "RaggedReduce", "RaggedScan", "Receive", "Reduce", "ReduceBy", "Region",
+    "Release", "Scan", "ScanBy", "Schedule", "Scope", "Shuffle", "Sort", "SparseGemm", "Stmt", "Store", "Swizzle",
+    "Sync", "SyncWarp", "Threads", "TileOp", "Timing", "TopK", "Transpose", "Var", "Vote", "Wait", "WarpPolicy",
+    "While", "build", "dtypes", "int_of", "parse", "printer", "reads", "static", "visit", "writes",
 ]  # fmt: skip
 
 

@@ -18,12 +18,13 @@ import attrs
 
 from tilecore.errors import Loc
 from tilecore.ir import build
+from tilecore.ir.dtypes import DTYPES
 from tilecore.ir.expr import Address, Buffer, Expr, Load, Node, Region, Var
 
 __all__ = [
-    "BINDING", "WARP", "Alloc", "Assert", "Assume", "Atomic", "Body", "CallExtern", "Effect", "For", "If", "Inert",
-    "Jump", "Let", "Level", "LoopKind", "MakeTensor", "Mode", "Move", "Plain", "Print", "Shuffle", "Stmt", "Store",
-    "Sync", "SyncWarp", "Threads", "Timing", "Vote", "While", "reads", "writes",
+    "BINDING", "WARP", "Alloc", "Assert", "Assume", "Atomic", "Body", "CallExtern", "CompareAndSwap", "Effect", "For",
+    "If", "Inert", "Jump", "Let", "Level", "LoopKind", "MakeTensor", "Mode", "Move", "Plain", "Print", "Shuffle",
+    "Stmt", "Store", "Sync", "SyncWarp", "Threads", "Timing", "Vote", "While", "reads", "writes",
 ]  # fmt: skip
 
 #: The lanes of a warp, as the language defines it on every target.
@@ -198,6 +199,23 @@ class Atomic(Plain):
         new = self.value if self.op == "exchange" else build.op(self.op, old, self.value)
         load = Let(old, Load(self.buffer, self.indices), loc=self.loc)
         return load, Store(self.buffer, self.indices, new, loc=self.loc)
+
+
+@attrs.frozen
+class CompareAndSwap(Atomic):
+    """Store `value` indivisibly, if the element has the bits of `expected`. `result` always receives the old value.
+
+    Its `op` is "compare_and_swap", which no `Atomic` has, so a backend that does not know it cannot mistake it.
+    """
+
+    expected: Expr = attrs.field(kw_only=True)
+
+    def as_load_and_store(self) -> Body:
+        old, dtype = self.result or Var("old", self.buffer.dtype), self.buffer.dtype
+        bits = DTYPES[f"uint{dtype.bits}"] if dtype.is_float else dtype
+        is_expected = build.eq(build.bitcast(old, bits), build.bitcast(self.expected, bits))
+        store = Store(self.buffer, self.indices, build.select(is_expected, self.value, old), loc=self.loc)
+        return Let(old, Load(self.buffer, self.indices), loc=self.loc), store
 
 
 @attrs.frozen

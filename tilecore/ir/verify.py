@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 import attrs
 
 from tilecore.errors import InternalError, Loc
 from tilecore.ir import fields, visit
+from tilecore.ir.combining import Combiner, ReduceBy, ScanBy
 from tilecore.ir.dtypes import BOOL, DType
 from tilecore.ir.expr import Address, Buffer, Const, Expr, Load, Node, Op, Region, Scope, Var, static
 from tilecore.ir.kernel import Kernel, Launch
 from tilecore.ir.layout import Layout
+from tilecore.ir.lines import without
 from tilecore.ir.ops import COMBINERS, OPS
 from tilecore.ir.printer import show
+from tilecore.ir.reductions import ArgReduce, RaggedReduce, RaggedScan
+from tilecore.ir.sorting import Sort, TopK
 from tilecore.ir.stmt import (
     Alloc,
     Assert,
     Assume,
     Atomic,
     Body,
+    CompareAndSwap,
     For,
     If,
     Jump,
@@ -150,6 +155,38 @@ def _check_gemm(gemm: Gemm) -> None:
     _require(gemm.clear.dtype == BOOL, "a condition must be a bool")
 
 
+def _check_lines(axis: int, tiles: Sequence[Region], results: Sequence[Region] = ()) -> None:
+    """On-chip tiles of one shape, and results that lack one of their axes. Run-time extents are taken to agree."""
+    shape = tiles[0].shape
+    _require(0 <= axis < len(shape), f"the tile has no axis {axis}", tiles[0])
+    for tile, wanted in (*((tile, shape) for tile in tiles), *((tile, without(shape, axis)) for tile in results)):
+        _check_region(tile)
+        _require(tile.buffer.scope is not Scope.GLOBAL, "the tile must be on chip", tile)
+        _require(list(map(static, tile.shape)) == list(map(static, wanted)), "the tiles' shapes must agree", tile)
+
+
+def _check_combiner(combiner: Combiner, tiles: Sequence[Region], captured: Sequence[Expr]) -> None:
+    _check_types(combiner)
+    for side in (combiner.left, combiner.right, combiner.results):
+        _require([x.dtype for x in side] == [tile.buffer.dtype for tile in tiles], "a combiner has its tiles' types")
+    _require([x.dtype for x in captured] == [x.dtype for x in combiner.captured], "each captured scalar needs a value")
+    own = (*combiner.left, *combiner.right, *combiner.captured)
+    _require(len(set(own)) == len(own), "a combiner's variables are distinct")
+    for result in combiner.results:
+        _require(result.pure and result.free <= set(own), "a combiner uses only its own variables", result)
+    for expr in visit.subexpressions(combiner.results):
+        _check_expr(expr)
+
+
+def _check_sort(src: Region, values: Region, indices: Region | None, axis: int) -> None:
+    results = [values, *filter(None, [indices])]
+    _check_on_chip(src, *results)
+    _check_lines(axis, results)
+    fits = len(src.dims) == len(values.dims) and without(src.dims, axis) == without(values.dims, axis)
+    _require(fits and 0 < values.dims[axis] <= src.dims[axis], "a sort's results are the first of each line")
+    _require(indices is None or indices.buffer.dtype.is_integer, "an index must be an integer", indices)
+
+
 def _check_operands(stmt: Stmt) -> None:
     match stmt:
         case Let(var, value):
@@ -182,10 +219,30 @@ def _check_operands(stmt: Stmt) -> None:
         case Scan(_, src, dst, axis):
             _check_on_chip(src, dst)
             _require(0 <= axis < len(src.shape) and dst.dims == src.dims, "a scan's tiles have one shape")
+        case ArgReduce(_, src, dst, axis) | RaggedReduce(_, src, dst, axis):
+            _check_lines(axis, [src], [dst])
+            _require(isinstance(stmt, RaggedReduce) or dst.buffer.dtype.is_integer, "an index must be an integer", dst)
+        case RaggedScan(_, src, dst, axis):
+            _check_lines(axis, [src, dst])
+        case ReduceBy(srcs, dsts, axis, combiner, captured):
+            _require(len(srcs) == len(dsts) > 0, "a reduction has a result for each of its tiles")
+            _check_lines(axis, srcs, dsts)
+            _check_combiner(combiner, dsts, captured)
+        case ScanBy(tiles, axis, combiner, captured):
+            _require(tiles, "a scan has tiles")
+            _check_lines(axis, tiles)
+            _check_combiner(combiner, tiles, captured)
+        case Sort(tile, axis, _, indices):
+            _check_sort(tile, tile, indices, axis)
+        case TopK(src, values, indices, axis):
+            _check_sort(src, values, indices, axis)
     if isinstance(stmt, Atomic) and stmt.result:
         _require(stmt.result.dtype == stmt.buffer.dtype, "an update's result has the buffer's type")
     match stmt:
-        case Reduce(op) | Scan(op) | Atomic(op) | Copy(combine=str(op)):
+        case CompareAndSwap(op, buffer, result=result, expected=expected):
+            _require(op == "compare_and_swap" and result, "a compare-and-swap has that as its `op`, and a result")
+            _require(expected.dtype == buffer.dtype, f"{expected.dtype} cannot be compared with {buffer.dtype}")
+        case Reduce(op) | Scan(op) | RaggedReduce(op) | RaggedScan(op) | Atomic(op) | Copy(combine=str(op)):
             _require(op in COMBINERS or (op == "exchange" and isinstance(stmt, Atomic)), f"cannot combine by {op}")
 
 

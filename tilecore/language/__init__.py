@@ -8,7 +8,8 @@ from tilecore.language.allocation import alloc_fragment, alloc_local, alloc_shar
 from tilecore.language.annotations import annotate_layout, annotate_safe_value
 from tilecore.language.asynchronous import async_copy, ptx_commit_group, ptx_wait_group
 from tilecore.language.atomics import (
-    atomic_add, atomic_addx2, atomic_addx4, atomic_load, atomic_max, atomic_min, atomic_or, atomic_store,
+    atomic_add, atomic_addx2, atomic_addx4, atomic_and, atomic_cas, atomic_exchange, atomic_load, atomic_max,
+    atomic_min, atomic_or, atomic_store, atomic_xor,
 )
 from tilecore.language.checks import assume, device_assert, print
 from tilecore.language.control import Else, If, Then, loop_break
@@ -39,10 +40,12 @@ from tilecore.language.maths import (
 )
 from tilecore.language.random import rng_init, rng_rand, rng_rand_float
 from tilecore.language.reductions import (
-    alloc_reducer, cummax, cumsum, finalize_reducer, reduce, reduce_absmax, reduce_abssum, reduce_bitand, reduce_bitor,
-    reduce_bitxor, reduce_max, reduce_min, reduce_sum, reducer_init, reducer_update,
+    alloc_reducer, cummax, cummin, cumprod, cumsum, finalize_reducer, reduce, reduce_absmax, reduce_abssum,
+    reduce_argmax, reduce_argmin, reduce_bitand, reduce_bitor, reduce_bitxor, reduce_max, reduce_min, reduce_prod,
+    reduce_sum, reducer_init, reducer_update, scan,
 )
 from tilecore.language.signatures import Ref, StridedTensor, Tensor, alloc_global, const, dynamic, empty, make_tensor
+from tilecore.language.sorting import sort, topk
 from tilecore.language.threads import (
     all_sync, any_sync, ballot_sync, match_any_sync, shfl_down, shfl_sync, shfl_up, shfl_xor, sync_threads, sync_warp,
     thread_return, warp_reduce_bitand, warp_reduce_bitor, warp_reduce_max, warp_reduce_min, warp_reduce_sum,
@@ -57,27 +60,28 @@ __all__ = [  # noqa: RUF022
     "SharedBuffer", "StridedTensor", "Tensor", "Then", "Unroll", "Vectorized", "abs", "abs2", "access_ptr", "acos",
     "add2", "address_of", "all_of", "all_sync", "alloc_fragment", "alloc_global", "alloc_local", "alloc_reducer",
     "alloc_shared", "alloc_var", "annotate_layout", "annotate_min_blocks_per_sm", "annotate_safe_value", "any_of",
-    "any_sync", "asin", "assume", "async_copy", "atan", "atan2", "atomic_add", "atomic_addx2", "atomic_addx4",
-    "atomic_load", "atomic_max", "atomic_min", "atomic_or", "atomic_store", "ballot_sync", "bfloat16", "bfloat16x2",
-    "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "bool", "call_extern", "cast", "cdiv", "ceil", "ceildiv",
-    "clamp", "clear", "clz", "const", "copy", "copysign", "cos", "cosh", "cummax", "cumsum", "device_assert", "double",
-    "dp4a", "dtype", "dynamic", "empty", "erf", "evaluate", "exp", "exp10", "exp2", "expm1", "fabs", "fill",
-    "finalize_reducer", "float", "float16", "float16x2", "float32", "float32x2", "float4_e2m1fn", "float64",
-    "float8_e4m3", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "floor", "floordiv", "floormod", "fma", "fma2",
-    "fmod", "gemm", "gemm_sp", "get_block_binding", "get_block_bindings", "get_block_extent", "get_lane_idx",
-    "get_thread_binding", "get_thread_bindings", "get_thread_extent", "get_warp_group_idx", "get_warp_idx", "grid",
-    "half", "handle", "ieee_add", "ieee_fdiv", "ieee_fmaf", "ieee_frcp", "ieee_frsqrt", "ieee_fsqrt", "ieee_mul",
-    "ieee_sub", "if_then_else", "im2col", "import_source", "index_to_coordinates", "infinity", "int", "int16", "int32",
-    "int4", "int64", "int8", "isfinite", "isinf", "isnan", "log", "log10", "log1p", "log2", "long", "loop_break",
-    "macro", "make_tensor", "match_any_sync", "max", "max2", "max_value", "min", "min2", "min_value", "mul2",
-    "nearbyint", "popcount", "pow", "prim_func", "print", "ptr", "ptx_commit_group", "ptx_wait_group", "reduce",
-    "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min",
-    "reduce_sum", "reducer_init", "reducer_update", "reinterpret", "reshape", "rng_init", "rng_rand", "rng_rand_float",
-    "round", "rsqrt", "serial", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shift_left", "shift_right", "short",
-    "sigmoid", "sin", "sinh", "sqrt", "sub2", "symbolic", "sync_threads", "sync_warp", "tan", "tanh", "tfloat32",
-    "thread_return", "transpose", "trunc", "truncdiv", "truncmod", "uint", "uint16", "uint32", "uint4", "uint64",
-    "uint8", "unroll", "use_swizzle", "vectorized", "view", "warp_reduce_bitand", "warp_reduce_bitor",
-    "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum", "ws", "arange", "full", "zeros",
+    "any_sync", "arange", "asin", "assume", "async_copy", "atan", "atan2", "atomic_add", "atomic_addx2", "atomic_addx4",
+    "atomic_and", "atomic_cas", "atomic_exchange", "atomic_load", "atomic_max", "atomic_min", "atomic_or",
+    "atomic_store", "atomic_xor", "ballot_sync", "bfloat16", "bfloat16x2", "bitwise_and", "bitwise_not", "bitwise_or",
+    "bitwise_xor", "bool", "call_extern", "cast", "cdiv", "ceil", "ceildiv", "clamp", "clear", "clz", "const", "copy",
+    "copysign", "cos", "cosh", "cummax", "cummin", "cumprod", "cumsum", "device_assert", "double", "dp4a", "dtype",
+    "dynamic", "empty", "erf", "evaluate", "exp", "exp10", "exp2", "expm1", "fabs", "fill", "finalize_reducer", "float",
+    "float16", "float16x2", "float32", "float32x2", "float4_e2m1fn", "float64", "float8_e4m3", "float8_e4m3fn",
+    "float8_e5m2", "float8_e8m0fnu", "floor", "floordiv", "floormod", "fma", "fma2", "fmod", "full", "gemm", "gemm_sp",
+    "get_block_binding", "get_block_bindings", "get_block_extent", "get_lane_idx", "get_thread_binding",
+    "get_thread_bindings", "get_thread_extent", "get_warp_group_idx", "get_warp_idx", "grid", "half", "handle",
+    "ieee_add", "ieee_fdiv", "ieee_fmaf", "ieee_frcp", "ieee_frsqrt", "ieee_fsqrt", "ieee_mul", "ieee_sub",
+    "if_then_else", "im2col", "import_source", "index_to_coordinates", "infinity", "int", "int16", "int32", "int4",
+    "int64", "int8", "isfinite", "isinf", "isnan", "log", "log10", "log1p", "log2", "long", "loop_break", "macro",
+    "make_tensor", "match_any_sync", "max", "max2", "max_value", "min", "min2", "min_value", "mul2", "nearbyint",
+    "popcount", "pow", "prim_func", "print", "ptr", "ptx_commit_group", "ptx_wait_group", "reduce", "reduce_absmax",
+    "reduce_abssum", "reduce_argmax", "reduce_argmin", "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max",
+    "reduce_min", "reduce_prod", "reduce_sum", "reducer_init", "reducer_update", "reinterpret", "reshape", "rng_init",
+    "rng_rand", "rng_rand_float", "round", "rsqrt", "scan", "serial", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor",
+    "shift_left", "shift_right", "short", "sigmoid", "sin", "sinh", "sort", "sqrt", "sub2", "symbolic", "sync_threads",
+    "sync_warp", "tan", "tanh", "tfloat32", "thread_return", "topk", "transpose", "trunc", "truncdiv", "truncmod",
+    "uint", "uint16", "uint32", "uint4", "uint64", "uint8", "unroll", "use_swizzle", "vectorized", "view",
+    "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum", "ws", "zeros",
 ]
 # fmt: on
 

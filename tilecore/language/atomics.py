@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -10,12 +10,14 @@ import attrs
 from tilecore import ir
 from tilecore.errors import TileError
 from tilecore.ir import build, ops
-from tilecore.language import arrays, copies, elementwise, loops, regions, values
+from tilecore.language import arrays, copies, elementwise, loops, overlaps, regions, values
 from tilecore.language.arrays import Element
 from tilecore.language.builder import current, emit
+from tilecore.language.regions import show
 from tilecore.language.values import Value
 
-_ORDERS: dict[str | None, Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"]] = {
+_Order = Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"]
+_ORDERS: dict[str | None, _Order] = {
     None: "relaxed",
     "relaxed": "relaxed",
     "consume": "acquire",
@@ -24,6 +26,12 @@ _ORDERS: dict[str | None, Literal["relaxed", "acquire", "release", "acq_rel", "s
     "acq_rel": "acq_rel",
     "seq_cst": "seq_cst",
 }
+
+
+def _order(name: str | None) -> _Order:
+    if name not in _ORDERS:
+        raise TileError(f"memory_order is one of {', '.join(filter(None, _ORDERS))}, not {name!r}")
+    return _ORDERS[name]
 
 
 def _target(op: str, dst: Any) -> ir.Region:
@@ -36,16 +44,14 @@ def _target(op: str, dst: Any) -> ir.Region:
 
 
 def _atomic(op: str, dst: Any, value: Any, memory_order: str | None, return_prev: bool, bulk: bool = False) -> Any:
-    if memory_order not in _ORDERS:
-        raise TileError(f"memory_order is one of {', '.join(filter(None, _ORDERS))}, not {memory_order!r}")
-    tile = _target(op, dst)
+    order, tile = _order(memory_order), _target(op, dst)
     buffer = tile.buffer
     is_corner = isinstance(value, Element) and bool(value.indices) and not isinstance(dst, Element)
     if values.is_scalar(value) and not is_corner:
         term = values.expr(value, buffer.dtype)
         if not (tile := regions.squeezed(tile)).shape:
             old = current().fresh("previous", buffer.dtype) if return_prev else None
-            emit(ir.Atomic(op, buffer, tile.starts, term, old, _ORDERS[memory_order]))
+            emit(ir.Atomic(op, buffer, tile.starts, term, old, order))
             return None if old is None else Value(old)
         if not return_prev:
             position, finish = loops.Parallel(*dst.shape).begin()
@@ -76,6 +82,51 @@ def atomic_min(dst: Any, value: Any, memory_order: str | None = None, return_pre
 def atomic_or(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:
     """Set bits of an element, or of each element of a tile, indivisibly."""
     return _atomic("bit_or", dst, value, memory_order, return_prev)
+
+
+def atomic_and(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:
+    """Clear the bits that a value lacks, in an element or in each element of a tile, indivisibly."""
+    return _atomic("bit_and", dst, value, memory_order, return_prev)
+
+
+def atomic_xor(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:
+    """Flip bits of an element, or of each element of a tile, indivisibly."""
+    return _atomic("bit_xor", dst, value, memory_order, return_prev)
+
+
+def _swap(dst: Any, value: Any, expected: Sequence[Any], memory_order: str | None) -> Any:
+    """Replace an element, and return its old value, or each element of a tile. `expected` has one item or none."""
+    order, tile = _order(memory_order), arrays.region(dst)
+    buffer, operands = tile.buffer, (value, *expected)
+    if buffer.dtype.bits < 8:
+        raise TileError(f"`{buffer.name}` holds {buffer.dtype}, which this atomic operation does not take")
+    if not regions.squeezed(tile).shape and all(map(values.is_scalar, operands)):
+        new, *compared = (values.expr(operand, buffer.dtype) for operand in operands)
+        fields = buffer, tile.starts, new, (old := current().fresh("previous", buffer.dtype)), order
+        if compared:
+            emit(ir.CompareAndSwap("compare_and_swap", *fields, expected=compared[0]))
+        else:
+            emit(ir.Atomic("exchange", *fields))
+        return Value(old)
+    for operand in operands:
+        if not values.is_scalar(operand) and (given := arrays.region(operand)).shape != tile.shape:
+            raise TileError(f"this needs scalars or tiles of one shape, unlike {show(tile)} and {show(given)}")
+        if not values.is_scalar(operand) and overlaps.may_overlap(given, tile, current().launch.made):
+            raise TileError(f"this may overwrite {show(given)} while reading it; copy that to another tile first")
+    position, finish = loops.Parallel(*dst.shape).begin()
+    value, *expected = (operand if values.is_scalar(operand) else operand[position] for operand in operands)
+    _swap(dst[position], value, expected, memory_order)
+    return finish()
+
+
+def atomic_exchange(dst: Any, value: Any, memory_order: str | None = None) -> Any:
+    """Replace an element indivisibly, and return its old value. For a tile, replace each, and return nothing."""
+    return _swap(dst, value, (), memory_order)
+
+
+def atomic_cas(dst: Any, expected: Any, value: Any, memory_order: str | None = None) -> Any:
+    """As `atomic_exchange`, but an element is replaced only if it has the bits of `expected`."""
+    return _swap(dst, value, (expected,), memory_order)
 
 
 def _run(tile: ir.Region, count: int) -> ir.Region:

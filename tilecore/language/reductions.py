@@ -2,35 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import attrs
 
 from tilecore import ir
 from tilecore.errors import TileError
 from tilecore.ir import build, ops, visit
-from tilecore.language import arrays, copies, elementwise, overlaps, values
+from tilecore.ir.lines import bounds
+from tilecore.language import arrays, combiners, copies, elementwise, lines, overlaps, values
 from tilecore.language.allocation import alloc_fragment
 from tilecore.language.arrays import Array, Element
 from tilecore.language.builder import current, emit
-from tilecore.language.regions import keeping, show, squeezed
+from tilecore.language.regions import show
 
 _COMBINERS = {"sum": "add", "max": "max", "min": "min", "bitand": "bit_and", "bitor": "bit_or", "bitxor": "bit_xor"}
+_COMBINERS |= {"prod": "mul"}
+_ON_BOOLS = {"max": "bitor", "min": "bitand"}
 
 
 def combiner(name: str) -> str:
     if name not in _COMBINERS:
         raise TileError(f"a reduction is one of {', '.join(_COMBINERS)}, not {name!r}")
     return _COMBINERS[name]
-
-
-def _axis(tile: ir.Region, dim: Any) -> int:
-    """The position among a tile's axes that `dim` names."""
-    axis, rank = values.integer(dim, "`dim`"), len(tile.shape)
-    if not -rank <= axis < rank:
-        raise TileError(f"`dim` is {axis}, but {show(tile)} has {rank} axes")
-    return axis % rank
 
 
 def _reduce_serially(stmt: ir.Reduce) -> None:
@@ -49,30 +44,67 @@ def _reduce_serially(stmt: ir.Reduce) -> None:
         emit(part)
 
 
+def _reduce_by_name(buffer: Any, out: Any, name: str, dim: int, clear: bool, nan_propagate: bool) -> None:
+    src, dst, axis = lines.reducing(lines.operand(buffer, "a reduction"), lines.operand(out, "a reduction"), dim)
+    dtype = dst.buffer.dtype
+    op = combiner(_ON_BOOLS[name] if dtype == "bool" and name in _ON_BOOLS else name.removeprefix("abs"))
+    if dtype.kind not in ops.OPS[op].kinds:
+        raise TileError(f"a reduction by {name} cannot give {dtype}")
+    op = f"nan_{op}" if nan_propagate and op in ("min", "max") and dtype.is_float else op
+    fields = op, src, dst, axis, bool(clear), name.startswith("abs")
+    if elementwise.is_per_thread(src, dst):
+        _reduce_serially(ir.Reduce(*fields))
+    else:
+        emit(ir.Reduce(*fields) if src.is_static else ir.RaggedReduce(*fields))
+
+
+def _several(given: Any, user: str) -> list[Any]:
+    """A tile, or the tiles of a tuple."""
+    if isinstance(given, tuple | list) and not given:
+        raise TileError(f"{user} needs at least one tile")
+    return list(given) if isinstance(given, tuple | list) else [given]
+
+
+def _traced(user: str, function: Any, given: Any, results: Sequence[ir.Region]) -> combiners.Traced:
+    if not callable(function):
+        names = ", ".join(_COMBINERS)
+        raise TileError(f"{user} combines by a function or by one of {names}, not by {values.describe(function)}")
+    lines.require_apart(user, *results)
+    return combiners.trace(function, [tile.buffer.dtype for tile in results], isinstance(given, tuple | list))
+
+
 def reduce(
     buffer: Any,
     out: Any,
-    reduce_type: str,
+    reduce_type: Any = None,
     dim: int = -1,
     clear: bool = True,
     batch: int = 1,
     nan_propagate: bool = False,
+    *,
+    combine: Any = None,
 ) -> None:
-    """Combine a tile along one axis. With `clear=False`, `out`'s old value takes part once."""
-    src, dst = arrays.on_chip_region(buffer, "a reduction"), arrays.on_chip_region(out, "a reduction")
-    axis, op = _axis(src, dim), combiner(reduce_type.removeprefix("abs"))
-    kept = [k for k, extent in enumerate(src.dims) if k == axis or extent != 1]
-    if tuple(src.dims[k] for k in kept if k != axis) != squeezed(dst).dims:
-        raise TileError(f"reducing {show(src)} along axis {axis} does not give {show(dst)}")
-    if dst.buffer.dtype.kind not in ops.OPS[op].kinds:
-        raise TileError(f"a reduction by {reduce_type} cannot give {dst.buffer.dtype}")
-    op = f"nan_{op}" if nan_propagate and op in ("min", "max") and dst.buffer.dtype.is_float else op
-    absolute = reduce_type.startswith("abs")
-    stmt = ir.Reduce(op, keeping(src, kept), squeezed(dst), kept.index(axis), bool(clear), absolute)
-    if elementwise.is_per_thread(src, dst):
-        _reduce_serially(stmt)
-    else:
-        emit(stmt)
+    """Combine a tile along one axis, by a name or an associative function. `combine` is another name for `reduce_type`.
+
+    With tuples of tiles, the function takes two tuples and returns one. With `clear=False`, `out`'s old value takes
+    part once, as the first.
+    """
+    if (reduce_type is None) == (combine is None):
+        raise TileError("T.reduce needs one way to combine: a name or a function, as `combine` or as `reduce_type`")
+    how, sources = reduce_type if combine is None else combine, _several(buffer, "T.reduce")
+    if len(sources) != len(targets := _several(out, "T.reduce")):
+        raise TileError(f"T.reduce needs a result for each of its {len(sources)} tiles, but has {len(targets)}")
+    if isinstance(how, str):
+        for source, target in zip(sources, targets, strict=True):
+            _reduce_by_name(source, target, how, dim, clear, nan_propagate)
+        return
+    given, results = ([lines.operand(each, "a reduction") for each in side] for side in (sources, targets))
+    lines.require_alike("a reduction", *given)
+    lines.require_collective("a reduction by a function", *given, *results)
+    srcs, dsts, axes = zip(*(lines.reducing(*pair, dim) for pair in zip(given, results, strict=True)), strict=True)
+    function, captured = _traced("T.reduce", how, buffer, dsts)
+    if all(bounds(srcs[0])):
+        emit(ir.ReduceBy(srcs, dsts, axes[0], function, captured, bool(clear)))
 
 
 def _reduction(reduce_type: str, doc: str) -> Callable[..., None]:
@@ -94,25 +126,80 @@ reduce_abssum = _reduction("abssum", "The sums of magnitudes along one axis.")
 reduce_bitand = _reduction("bitand", "The bitwise and along one axis.")
 reduce_bitor = _reduction("bitor", "The bitwise or along one axis.")
 reduce_bitxor = _reduction("bitxor", "The bitwise exclusive or along one axis.")
+reduce_prod = _reduction("prod", "The products along one axis.")
 
 
-def _scan(op: str, src: Any, dst: Any, dim: int, reverse: bool) -> None:
-    source, target = arrays.on_chip_region(src, "a scan"), arrays.on_chip_region(src if dst is None else dst, "a scan")
-    if source.shape != target.shape:
-        raise TileError(f"a scan needs tiles of one shape, unlike {show(source)} and {show(target)}")
-    if elementwise.is_per_thread(source, target):
-        raise TileError("a scan is done by a block's threads together, on shared tiles or fragments")
-    emit(ir.Scan(op, source, target, _axis(source, dim), bool(reverse)))
+def _reduce_to_index(op: Literal["max", "min"], src: Any, out: Any, dim: int) -> None:
+    user = f"T.reduce_arg{op}"
+    source, target, axis = lines.reducing(lines.operand(src, user), lines.operand(out, user), dim)
+    if source.buffer.dtype == "handle":
+        raise TileError(f"{user} cannot order the pointers in {show(source)}")
+    lines.require_collective(user, source, target)
+    lines.require_indices(target, source, axis)
+    emit(ir.ArgReduce(op, source, target, axis))
+
+
+def reduce_argmax(src: Any, out: Any, dim: int = -1) -> None:
+    """The index of the first greatest element along one axis. NaN is ignored, and a line with no other gives 0."""
+    _reduce_to_index("max", src, out, dim)
+
+
+def reduce_argmin(src: Any, out: Any, dim: int = -1) -> None:
+    """The index of the first least element along one axis. NaN is ignored, and a line with no other gives 0."""
+    _reduce_to_index("min", src, out, dim)
+
+
+def _scan(name: str, src: Any, dst: Any, dim: int, reverse: bool) -> None:
+    source, target = lines.operand(src, "a scan"), lines.operand(src if dst is None else dst, "a scan")
+    lines.require_alike("a scan", source, target)
+    lines.require_collective("a scan", source, target)
+    fields = combiner(name), source, target, lines.axis_of(source, dim), bool(reverse)
+    emit(ir.Scan(*fields) if source.is_static else ir.RaggedScan(*fields))
+
+
+def _checked_scan(name: str, src: Any, dst: Any, dim: int, reverse: bool) -> None:
+    dtype = arrays.region(src if dst is None else dst).buffer.dtype
+    name = _ON_BOOLS.get(name, name) if dtype == "bool" else name
+    if dtype.kind not in ops.OPS[combiner(name)].kinds:
+        raise TileError(f"a scan by {name} cannot give {dtype}")
+    _scan(name, src, dst, dim, reverse)
+
+
+def scan(tiles: Any, combine: Any, dim: int = -1, reverse: bool = False) -> None:
+    """An inclusive scan along one axis, in place, by a name or by an associative function `combine(earlier, later)`.
+
+    With a tuple of tiles, the function takes two tuples and returns one.
+    """
+    if isinstance(combine, str):
+        for tile in _several(tiles, "T.scan"):
+            _checked_scan(combine, tile, None, dim, reverse)
+        return
+    given = tuple(lines.operand(tile, "a scan") for tile in _several(tiles, "T.scan"))
+    lines.require_alike("a scan", *given)
+    lines.require_collective("a scan", *given)
+    axis, (function, captured) = lines.axis_of(given[0], dim), _traced("T.scan", combine, tiles, given)
+    if all(bounds(given[0])):
+        emit(ir.ScanBy(given, axis, function, captured, bool(reverse)))
 
 
 def cumsum(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False) -> None:
     """Inclusive running sums along one axis, in place if there is no `dst`."""
-    _scan("add", src, dst, dim, reverse)
+    _scan("sum", src, dst, dim, reverse)
 
 
 def cummax(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False) -> None:
     """Inclusive running maxima along one axis, in place if there is no `dst`."""
     _scan("max", src, dst, dim, reverse)
+
+
+def cummin(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False) -> None:
+    """Inclusive running minima along one axis, in place if there is no `dst`."""
+    _checked_scan("min", src, dst, dim, reverse)
+
+
+def cumprod(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False) -> None:
+    """Inclusive running products along one axis, in place if there is no `dst`."""
+    _checked_scan("prod", src, dst, dim, reverse)
 
 
 def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | None = None) -> Array:

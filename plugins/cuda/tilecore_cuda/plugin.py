@@ -19,6 +19,8 @@ TILECORE_API = 1
 
 _DEVICE, _SIMULATOR = _KINDS = ("cuda", "cuda-sim")
 _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
+#: `expand-operations` lowers these, once it is known which threads run them.
+_KEPT = ("LineComposite",)
 
 _PASSES = (
     "sanitize", *CANONICAL_PASSES,
@@ -71,10 +73,11 @@ def tilecore_targets() -> Iterable[TargetKind]:
         devices=(_DLPACK_CUDA, _DLPACK_MANAGED),
         priority=2,
         is_usable=_is_usable,
+        composites=_KEPT,
         simulator=_SIMULATOR,
         device_options=_device_options,
     )
-    return device, TargetKind(_SIMULATOR, _PASSES, lambda arch: _in_full(arch or "sm_90a"))
+    return device, TargetKind(_SIMULATOR, _PASSES, lambda arch: _in_full(arch or "sm_90a"), composites=_KEPT)
 
 
 @hookimpl

@@ -10,7 +10,7 @@ import types
 
 import numpy as np
 
-from . import lanes, memory, statements, values
+from . import lanes, lines, memory, statements, values
 from .lanes import now
 from .memory import Buffer, Region, TensorType, extents, region
 from .values import NUMPY, Value, binary, cast, truth, value
@@ -145,7 +145,7 @@ def make_tensor(address, shape, dtype, strides=None):
 
 # Tile operations
 
-_COMBINERS = {
+_COMBINERS = {"prod": np.multiply, 
     "sum": np.add, "max": np.fmax, "min": np.fmin, "abssum": np.add, "absmax": np.fmax,
     "bitand": np.bitwise_and, "bitor": np.bitwise_or, "bitxor": np.bitwise_xor,
 }  # fmt: skip
@@ -172,7 +172,10 @@ _offer(wgmma_gemm=gemm)
 
 
 @_offered
-def reduce(src, out, kind, dim=-1, clear=True):
+def reduce(src, out, kind=None, dim=-1, clear=True, combine=None):
+    if callable(kind := kind or combine):
+        lines.reduce_by(src, out, kind, dim, clear)
+        return
     src, out = region(src), region(out)
     dtype, combiner = out.buffer.dtype, _COMBINERS[kind]
     array = cast(Value(src.read(), src.buffer.dtype), dtype).array
@@ -192,6 +195,9 @@ def _scan(combiner, src, dst=None, dim=0, reverse=False):
 
 _offer(**{f"reduce_{kind}": _reduction(kind) for kind in _COMBINERS})
 _offer(cumsum=functools.partial(_scan, np.add), cummax=functools.partial(_scan, np.fmax))
+_offer(cumprod=functools.partial(_scan, np.multiply), cummin=functools.partial(_scan, np.fmin))
+_offer(**{f"reduce_arg{pick.__name__}": functools.partial(lines.reduce_to_index, pick) for pick in (max, min)})
+_offer(sort=lines.sort, topk=lines.topk, scan=lines.scan)
 
 
 @_offered
@@ -223,8 +229,18 @@ def _atomic(combiner, dst, item, memory_order=None, return_prev=False):
     return Value(previous, dst.dtype)
 
 
-_ATOMICS = {"add": np.add, "max": np.fmax, "min": np.fmin, "or": np.bitwise_or}
+@_offered
+def atomic_cas(dst, expected, item, memory_order=None):
+    """For lanes that each have an element of their own."""
+    with _only_where(truth(dst == cast(expected, dst.dtype))):
+        dst.place.store(item)
+    return Value(dst.array, dst.dtype)
+
+
+_ATOMICS = {"add": np.add, "max": np.fmax, "min": np.fmin, "or": np.bitwise_or, "and": np.bitwise_and}
+_ATOMICS |= {"xor": np.bitwise_xor}
 _offer(**{f"atomic_{name}": functools.partial(_atomic, combiner) for name, combiner in _ATOMICS.items()})
+_offer(atomic_exchange=lambda dst, item, memory_order=None: atomic_cas(dst, dst, item))
 _offer(atomic_load=lambda src, memory_order=None: src)
 _offer(atomic_store=lambda dst, item, memory_order=None: dst.place.store(item))
 

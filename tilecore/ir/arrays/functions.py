@@ -12,8 +12,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from tilecore.ir import build
 from tilecore.ir.arrays.tables import UntraceableError, dtype_of, table
 from tilecore.ir.arrays.traced import Traced, formula, stand_in
-from tilecore.ir.dtypes import BOOL
-from tilecore.ir.formulas import Formula
+from tilecore.ir.dtypes import BOOL, INT32
+from tilecore.ir.formulas import Formula, new_tile
+from tilecore.ir.sorting import Sort
 
 __all__: list[str] = []
 
@@ -70,6 +71,19 @@ def _position(op: str, _: Traced, array: Any, axis: int | None = None, *, keepdi
     op = f"nan_{op}" if value.dtype.is_float else op
     found = value.position_of_extreme(op, normalize_axis_index(axis or 0, len(value.shape)), array.emit)
     return array.like(found.reshaped(shape)).astype(np.intp)
+
+
+def _sorted(
+    gives_indices: bool, _: Traced, array: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None
+) -> Any:
+    """Every kind of sort is the stable one."""
+    np.sort(stand_in(array), axis, kind, stable=stable)
+    value = array.flatten().formula if axis is None else array.formula
+    tile = value.stored("sorted", array.emit)
+    indices = new_tile("order", value.shape, INT32, array.emit) if gives_indices else None
+    array.emit(Sort(tile, normalize_axis_index(axis or 0, len(value.shape)), False, indices))
+    result = array.like(Formula.reading(indices or tile))
+    return result.astype(np.intp) if gives_indices else result
 
 
 def _where(any_array: Traced, test: Any, if_true: Any, if_false: Any) -> Traced:
@@ -156,6 +170,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **_each(_reduced, _REDUCTIONS),
     **_each(_scanned, {np.cumsum: np.add, np.cumprod: np.multiply}),
     **_each(_position, {np.argmax: "max", np.argmin: "min"}),
+    **_each(_sorted, {np.sort: False, np.argsort: True}),
     **_each(_triangle, {np.tril: np.less_equal, np.triu: np.greater_equal}),
     **_each(_joined, (np.concatenate, np.stack, np.hstack, np.vstack)),
     np.reshape: lambda _, array, shape: array.reshape(shape),

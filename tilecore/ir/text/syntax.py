@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from tilecore.ir import composites, expr, kernel, layout, precision, schedule, stmt, tiles
+from tilecore.ir import combining, composites, expr, kernel, layout, precision, reductions, schedule, sorting, stmt, tiles
 from tilecore.ir.dtypes import BOOL, DTYPES, DType
 from tilecore.ir.expr import Buffer, Const, Expr, Load, Node, Region, Var
 from tilecore.ir.fields import classes_in, hints
@@ -36,7 +36,7 @@ VALUE_WORDS |= {word: float(word) for word in ("inf", "nan")}
 #: The classes that need no `from ... import`.
 CORE_CLASSES: dict[str, type] = {
     name: value
-    for module in (composites, expr, kernel, layout, precision, schedule, stmt, tiles)
+    for module in (combining, composites, expr, kernel, layout, precision, reductions, schedule, sorting, stmt, tiles)
     for name, value in vars(module).items()
     if isinstance(value, type) and issubclass(value, Node | enum.Enum) and name in module.__all__
 }

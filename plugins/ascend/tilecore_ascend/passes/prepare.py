@@ -76,6 +76,8 @@ def _check_statement(stmt: Stmt, ctx: PassContext) -> None:
     if not isinstance(stmt, _STATEMENTS):
         unknown = (f"the statement {type(stmt).__name__}", "Use a portable operation in its place")
         _refuse(*_REFUSALS.get(type(stmt), unknown), stmt.loc, ctx)
+    if isinstance(stmt, ir.CompareAndSwap):
+        _refuse("T.atomic_cas: the chip has no such instruction", "Let one block own each element", stmt.loc, ctx)
     if isinstance(stmt, ir.For | ir.While | ir.Parallel) and ir.Jump("return") in visit.find(stmt, ir.Jump):
         _refuse("T.thread_return within a loop", "Leave the loop with `break`", stmt.loc, ctx)
     for effect in stmt.effects():

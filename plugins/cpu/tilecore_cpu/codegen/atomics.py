@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from tilecore.ir import Atomic, Load, Scope, build
+import functools
+from collections.abc import Callable
+
+from tilecore.ir import Atomic, CompareAndSwap, Load, Scope, build
 from tilecore_cpu.codegen.assembly import Value, constant, type_of
 from tilecore_cpu.codegen.frames import Frame, memory_type
 
@@ -14,8 +17,14 @@ def update(stmt: Atomic, frame: Frame) -> Value | None:
     """Make the update of each lane that is on, and return the old values if they are wanted."""
     fn, dtype, [offset] = frame.function, stmt.buffer.dtype, stmt.indices
     (pointer, first), value = frame.address(stmt.buffer, offset), frame.value(stmt.value)
+    if isinstance(stmt, CompareAndSwap):
+        expected, swap = frame.value(stmt.expected), functools.partial(_compare_and_swap, stmt, frame)
+        return (
+            _each_lane(stmt, frame, swap, pointer, expected, value) if frame.lanes else swap(pointer, expected, value)
+        )
+    one = functools.partial(_one, stmt, frame)
     if not frame.lanes:
-        return _one(stmt, frame, pointer, value)
+        return one(pointer, value)
     if first and stmt.buffer.scope is not Scope.GLOBAL:
         old = frame.value(Load(stmt.buffer, stmt.indices))
         frame.store(stmt.buffer, offset, frame.arithmetic.combine(stmt.op, dtype, old, value))
@@ -25,7 +34,7 @@ def update(stmt: Atomic, frame: Frame) -> Value | None:
         return None
     group = min(frame.machine.atomic_bytes // dtype.bytes, frame.lanes)
     if stmt.result or not first or frame.active or group == 1:
-        return _each_lane(stmt, frame, pointer, value)
+        return _each_lane(stmt, frame, one, pointer, value)
     aligned, apart, done = fn.labels("aligned", "apart", "done")
     phase = fn.binary("and", fn.convert("ptrtoint", first, "i64"), group * dtype.bytes - 1)
     fn.branch(fn.binary("icmp eq", phase, 0), aligned, apart)
@@ -33,7 +42,7 @@ def update(stmt: Atomic, frame: Frame) -> Value | None:
         part = fn.shuffle(fn.splat(value, frame.lanes), range(start, start + group))
         _exchange(stmt, frame, fn.offset(first, memory_type(dtype), start), part)
     fn.go(done, apart)
-    _each_lane(stmt, frame, pointer, value)
+    _each_lane(stmt, frame, one, pointer, value)
     fn.go(done)
     return None
 
@@ -48,11 +57,11 @@ def _across_lanes(stmt: Atomic, frame: Frame, value: Value) -> Value:
     return fn.extract(total, constant(0))
 
 
-def _each_lane(stmt: Atomic, frame: Frame, pointer: Value, value: Value) -> Value | None:
+def _each_lane(stmt: Atomic, frame: Frame, one: Callable[..., Value], *operands: Value) -> Value | None:
     fn, element = frame.function, memory_type(stmt.buffer.dtype)
     olds = fn.slot(element, frame.lanes) if stmt.result else None
     with fn.each_lane(frame.active, frame.lanes) as lane:
-        old = _one(stmt, frame, fn.extract(pointer, lane), fn.extract(value, lane))
+        old = one(*(fn.extract(operand, lane) for operand in operands))
         if olds:
             fn.store(fn.offset(olds, element, lane), frame.to_memory(old))
     return olds and frame.from_memory(fn.load(olds, element, frame.lanes), stmt.buffer.dtype)
@@ -74,6 +83,20 @@ def _one(stmt: Atomic, frame: Frame, pointer: Value, value: Value) -> Value:
     else:
         old = _exchange(stmt, frame, pointer, value)
     return frame.from_memory(old, dtype)
+
+
+def _compare_and_swap(stmt: CompareAndSwap, frame: Frame, pointer: Value, expected: Value, value: Value) -> Value:
+    fn, dtype = frame.function, stmt.buffer.dtype
+    word, order = f"i{dtype.bits}", _ORDERS.get(stmt.order, stmt.order)
+    expected, value = (fn.emit(f"bitcast {frame.to_memory(each)} to {word}", word) for each in (expected, value))
+    if stmt.buffer.scope is Scope.GLOBAL:
+        failure = {"release": "monotonic", "acq_rel": "acquire"}.get(order, order)
+        pair = fn.emit(f"cmpxchg {pointer}, {expected}, {value} {order} {failure}", f"{{{word}, i1}}")
+        old = fn.emit(f"extractvalue {pair}, 0", word)
+    else:
+        old = fn.load(pointer, word)
+        fn.store(pointer, fn.select(fn.binary("icmp eq", old, expected), value, old))
+    return frame.from_memory(fn.emit(f"bitcast {old} to {memory_type(dtype)}", memory_type(dtype)), dtype)
 
 
 def _exchange(stmt: Atomic, frame: Frame, pointer: Value, value: Value) -> Value:

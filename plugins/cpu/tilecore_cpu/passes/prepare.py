@@ -20,7 +20,7 @@ from tilecore_passes.rewriting.synchronous import synchronous
 _KEPT = (
     ir.Let, ir.Alloc, ir.MakeTensor, ir.Store, ir.Atomic, ir.If, ir.For, ir.While, ir.Jump, ir.Threads, ir.Shuffle,
     ir.Vote, ir.CallExtern, ir.Assume, ir.Assert, ir.Print, ir.Parallel, ir.Copy, ir.Fill, ir.Gemm, ir.Reduce, ir.Scan,
-    ir.Sync,
+    ir.Sync, ir.CompareAndSwap,
 )  # fmt: skip
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from tilecore.ir import Address, Atomic, Scope, build
+from tilecore.ir import Address, Atomic, CompareAndSwap, Scope, build
 from tilecore.ir.dtypes import BFLOAT16, FLOAT16
 from tilecore_cuda.codegen.scalars import CTYPES, ptx_type, reinterpret, unsigned
 from tilecore_cuda.codegen.writer import Writer, position
-from tilecore_passes.printing import Code, call, coerce
+from tilecore_passes.printing import Code, call, coerce, conditional, infix
 
 _BUILTINS = {
     "add": "atomicAdd", "min": "atomicMin", "max": "atomicMax", "exchange": "atomicExch",
@@ -31,6 +31,10 @@ def write_atomic(out: Writer, stmt: Atomic) -> None:
 
 def _instruction(out: Writer, stmt: Atomic) -> Code | None:
     dtype, place = stmt.buffer.dtype, Address(stmt.buffer, stmt.indices)
+    if isinstance(stmt, CompareAndSwap) and dtype.bits >= 32:
+        bits = unsigned(dtype)
+        operands = (reinterpret(out.expr(operand), dtype, bits) for operand in (stmt.expected, stmt.value))
+        return reinterpret(call("atomicCAS", out.pointer(place, CTYPES[bits]), *operands), bits, dtype)
     if stmt.op == "add" and (dtype == FLOAT16 or (dtype == BFLOAT16 and out.arithmetic.arch >= 90)):
         return call(_define_half_add(out, stmt), out.pointer(place), out.expr(stmt.value))
     if dtype.bits < 32 or stmt.op not in _BUILTINS or (dtype.is_float and stmt.op in ("min", "max")):
@@ -57,7 +61,11 @@ def _define_half_add(out: Writer, stmt: Atomic) -> str:
 def _loop(out: Writer, stmt: Atomic) -> Code:
     dtype, bits = stmt.buffer.dtype, unsigned(stmt.buffer.dtype)
     new = out.temporary(dtype, out.expr(stmt.value), "operand")
-    if stmt.op != "exchange":
+    if isinstance(stmt, CompareAndSwap):
+        expected = reinterpret(out.temporary(dtype, out.expr(stmt.expected), "expected"), dtype, bits)
+        found = coerce(CTYPES[bits], Code("old"))
+        new = conditional(infix(found, "==", expected), new, reinterpret(found, bits, dtype))
+    elif stmt.op != "exchange":
         new = out.arithmetic.apply(
             stmt.op, [reinterpret(coerce(CTYPES[bits], Code("old")), bits, dtype), new], dtype, dtype
         )

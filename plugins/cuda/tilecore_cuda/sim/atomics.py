@@ -40,8 +40,17 @@ def _combined(op: str, old: Chunks, operand: Chunks, site: Site, flushes: bool =
     return new
 
 
-def update(memory: Memory, op: str, elements: Array, operand: Chunks, actor: Actor, site: Site) -> Chunks:
-    """Combine values into elements, in order, and return what each found there."""
+def _swapped(old: Chunks, expected: Chunks, operand: Chunks) -> Chunks:
+    new = Chunks(np.where((old.data == expected.data).all(1, keepdims=True), operand.data, old.data))
+    for poison in (old.poison, expected.poison, operand.poison):
+        new = new.poisoned(None if poison is None else poison.max(1))
+    return new
+
+
+def update(
+    memory: Memory, op: str, elements: Array, operand: Chunks, actor: Actor, site: Site, expected: Chunks | None = None
+) -> Chunks:
+    """Combine values into elements, in order, and return what each found there. A compare-and-swap has `expected`."""
     bits = site.buffer.dtype.bits
     # `atom` and `red` flush subnormal float32 values in global memory. TMA, which acts through a proxy, does not.
     flushes = (op, site.buffer.dtype, site.buffer.scope, actor.proxy) == ("add", "float32", Scope.GLOBAL, ORDINARY)
@@ -51,8 +60,12 @@ def update(memory: Memory, op: str, elements: Array, operand: Chunks, actor: Act
     found, poison = np.empty_like(operand.data), np.zeros_like(operand.data)
     for turn in range(turns.max(initial=-1) + 1):
         rows = order[turns == turn]
-        old = memory.peek(elements[rows], bits, site)
-        memory.poke(elements[rows], bits, _combined(op, old, operand.arranged(_taking(rows)), site, flushes), site)
+        old, new = memory.peek(elements[rows], bits, site), operand.arranged(_taking(rows))
+        if expected is None:
+            new = _combined(op, old, new, site, flushes)
+        else:
+            new = _swapped(old, expected.arranged(_taking(rows)), new)
+        memory.poke(elements[rows], bits, new, site)
         found[rows], poison[rows] = old.data, 0 if old.poison is None else old.poison
     return Chunks(found, poison if poison.any() else None)
 
@@ -75,6 +88,7 @@ def _synchronize(group: ThreadGroup, memory: Memory, elements: Array, releases: 
 def _atomic(code: Expressions, stmt: ir.Atomic) -> Action:
     place, evaluate = code.place(Address(stmt.buffer, stmt.indices)), code.value(stmt.value)
     assign = code.bind(stmt.result) if stmt.result else None
+    compare = code.value(stmt.expected) if isinstance(stmt, ir.CompareAndSwap) else None
     dtype, site = stmt.buffer.dtype, place.site
     releases = stmt.order in ("release", "acq_rel", "seq_cst")
     acquires = stmt.result is not None or stmt.order in ("acquire", "acq_rel", "seq_cst")
@@ -82,13 +96,15 @@ def _atomic(code: Expressions, stmt: ir.Atomic) -> Action:
     def atomic(group: ThreadGroup) -> None:
         memory, index = place.storage(group), place.element(group)
         operand = to_chunks(group, evaluate(group), dtype)
+        expected = to_chunks(group, compare(group), dtype) if compare else None
         if stmt.buffer.scope is Scope.LOCAL:
             old = place.load(group, 1)
-            place.store(group, 1, _combined(stmt.op, old, operand, site))
+            new = _combined(stmt.op, old, operand, site) if expected is None else _swapped(old, expected, operand)
+            place.store(group, 1, new)
         else:
             elements = memory.locate(group.each(index), 1, group.threads, site)
             _synchronize(group, memory, elements, False, acquires)
-            old = update(memory, stmt.op, elements, operand, group.actor(), site)
+            old = update(memory, stmt.op, elements, operand, group.actor(), site, expected)
             _synchronize(group, memory, elements, releases or group.block.has_fenced, False)
             changed = not np.array_equal(old.data, memory.peek(elements, dtype.bits, site).data)
             group.block.grid.timeline.changes += changed
@@ -111,4 +127,8 @@ def _add_vector(code: Expressions, stmt: isa.AtomicAddVector) -> Action:
     return add
 
 
-ACTIONS: dict[type, Callable[[Expressions, Any], Action]] = {ir.Atomic: _atomic, isa.AtomicAddVector: _add_vector}
+ACTIONS: dict[type, Callable[[Expressions, Any], Action]] = {
+    ir.Atomic: _atomic,
+    ir.CompareAndSwap: _atomic,
+    isa.AtomicAddVector: _add_vector,
+}

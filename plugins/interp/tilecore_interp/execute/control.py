@@ -32,6 +32,7 @@ STATEMENTS: dict[type[ir.Stmt], Callable[[Any, Lanes], None]] = {
     ir.MakeTensor: statements.make_tensor,
     ir.Store: statements.store,
     ir.Atomic: statements.atomic,
+    ir.CompareAndSwap: statements.atomic,
     ir.Move: statements.move,
     ir.Assert: statements.check,
     ir.Assume: statements.check,

@@ -56,7 +56,11 @@ def store(stmt: ir.Store, lanes: Lanes) -> None:
 
 def atomic(stmt: ir.Atomic, lanes: Lanes) -> None:
     value = lanes.guarded(lanes.value(stmt.value))
-    old = update(lanes.access(stmt.buffer, stmt.indices, writing=True), stmt.op, value)
+    access = lanes.access(stmt.buffer, stmt.indices, writing=True)
+    if isinstance(stmt, ir.CompareAndSwap):
+        old = _compare_and_swap(access, lanes.value(stmt.expected), value)
+    else:
+        old = update(access, stmt.op, value)
     if stmt.result is None:
         return
     if (primary := lanes.primary) is not None and primary.any() and stmt.buffer.scope is not ir.Scope.LOCAL:
@@ -65,6 +69,26 @@ def atomic(stmt: ir.Atomic, lanes: Lanes) -> None:
         lane_of[actor[primary]] = np.flatnonzero(primary)
         old = old.at(lane_of[actor])
     lanes.bind(stmt.result, old)
+
+
+def _compare_and_swap(access: Access, expected: Value, operands: Value) -> Value:
+    """What each swap found. Those of one element take turns, and each sees what the one before it left."""
+    for race_scope, who in access.conflicts.items():
+        race_scope.update(access, who)
+    order = np.argsort(access.positions, kind="stable")
+    positions, found = access.positions[order], access.peek().at(order)
+    expected, operands = (each.map(access.pick).at(order) for each in (expected, operands))
+    turns, left = np.arange(len(order)) - positions.searchsorted(positions), found
+    dtype, bits = access.window.buffer.dtype, f"u{found.data.itemsize}"
+    for turn in range(turns.max(initial=-1) + 1):
+        now = np.flatnonzero(turns == turn)
+        found = found.updated(now, left.at(now - 1)) if turn else found
+        old, wanted = found.at(now), expected.at(now)
+        matches = Value(old.data.view(bits) == wanted.data.view(bits)).poisoned(old.poison, wanted.poison)
+        left = left.updated(now, values.apply("select", (matches, operands.at(now), old), dtype, dtype))
+    back = np.argsort(order)
+    access.poke(left.at(back))
+    return found.at(back).map(access.spread)
 
 
 def update(access: Access, combiner: str, operands: Value) -> Value:

@@ -24,15 +24,19 @@ from tilecore.ir import (
     If,
     Kernel,
     Launch,
+    LineComposite,
     Load,
     Op,
     Parallel,
     Reduce,
+    ReduceBy,
     Region,
     Scan,
+    ScanBy,
     Scope,
     Stmt,
     Store,
+    TopK,
     Var,
     build,
     elements,
@@ -42,7 +46,9 @@ from tilecore.ir import (
 from tilecore.ir.dtypes import INT32, DType
 from tilecore.ir.linear import Linear
 from tilecore_passes.rewriting.overlapping_copies import split_if_overlapping
+from tilecore_passes.rewriting.register_combining import combine_in_registers
 from tilecore_passes.rewriting.register_scans import scan_in_registers
+from tilecore_passes.rewriting.register_sorts import sort_in_registers
 from tilecore_passes.rewriting.scans import scan_in_place
 from tilecore_passes.rewriting.scopes import rescoped
 
@@ -97,6 +103,14 @@ def _expanded(kernel: Kernel, launch: Launch, ctx: PassContext) -> Launch:
                 line = _scratch(dst, dst.buffer.dtype, Scope.SHARED, "scan")
                 scan = scan_in_place(op, line.buffer, axis, reverse, launch.thread, site.group)
                 return (Alloc(line.buffer), Copy(src, line), *scan, Copy(line, dst))
+            case TopK() if steps := stmt.narrowed(site.group.size):
+                return again(visit.as_body(steps, stmt), site)
+            case TopK() if steps := sort_in_registers(stmt, launch.thread, site.group):
+                return steps
+            case ReduceBy() | ScanBy() if steps := combine_in_registers(stmt, launch.thread, site.group):
+                return steps
+            case LineComposite():
+                return again(visit.as_body(stmt.expand(), stmt), site)
             case Copy() if steps := split_if_overlapping(stmt, conflicts.under(site.facts)):
                 return again(steps, site)
             case Copy(_, dst) | Fill(dst) if not dst.is_static:
