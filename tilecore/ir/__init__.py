@@ -10,8 +10,8 @@ from tilecore.ir.kernel import BlockOrder, Decision, FrozenMap, History, Kernel,
 from tilecore.ir.layout import Digit, Layout, Swizzle
 from tilecore.ir.lines import LineComposite
 from tilecore.ir.numpy_ops import NumpyOp
-from tilecore.ir.reductions import ArgReduce, RaggedReduce, RaggedScan
 from tilecore.ir.precision import PreciseGemm
+from tilecore.ir.reductions import ArgReduce, RaggedReduce, RaggedScan
 from tilecore.ir.schedule import Async, Channel, Commit, Handover, Produce, Receive, Release, Wait
 from tilecore.ir.sorting import Sort, TopK
 from tilecore.ir.stmt import (

@@ -82,9 +82,9 @@ class Keys:
             else:
                 bits, infinity = build.bitcast(value, word), 0x7FF << 52
             emit(Let(held := Var("bits", word), bits))
-            size = build.op("bit_and", held, sign - 1)
-            number = build.select(build.lt(held, sign), build.add(sign, size), build.sub(sign, size))
-            ordinal = build.select(build.lt(infinity, size), greatest, number)
+            is_negative = build.le(build.bitcast(held, signed), infinity - sign)  # and so not NaN
+            positive = build.minimum(build.op("bit_or", held, sign), sign + infinity + (1 << spare))
+            ordinal = build.select(is_negative, build.sub(0, held), positive)
         return build.xor(ordinal, greatest) if self.descending else ordinal
 
     def of(self, value: Expr, index: Expr, emit: Callable[[Stmt], None]) -> Words:

@@ -33,6 +33,7 @@ REFERENCES = {
     ),
     "products": lambda x: (x @ x.T) @ x + np.outer(x[:, 0], x[0]) + x[0] @ x[1],
     "scans": lambda x: np.maximum.accumulate(x, 1) + np.cumsum(x, 0) + np.cumprod(np.clip(x, 0.9, 1.1), 1),
+    "sorts": lambda x: np.sort(x, 0) + np.round(x).argsort(kind="stable") + np.sort(x, None)[:20],
     "tests": lambda x: (x > 1).any(1) + 2 * (x > -2).all(1).astype("int32") + np.count_nonzero(x > 0, 1) // 2,
     "functions": lambda x: np.sign(x) * np.tanh(x) ** 2 + np.logaddexp(x, 0) + np.round(x) + 2.0**x + np.diff(x).max(),
     "assignments": bumped,

@@ -145,7 +145,7 @@ def make_tensor(address, shape, dtype, strides=None):
 
 # Tile operations
 
-_COMBINERS = {"prod": np.multiply, 
+_COMBINERS = {"prod": np.multiply,
     "sum": np.add, "max": np.fmax, "min": np.fmin, "abssum": np.add, "absmax": np.fmax,
     "bitand": np.bitwise_and, "bitor": np.bitwise_or, "bitxor": np.bitwise_xor,
 }  # fmt: skip

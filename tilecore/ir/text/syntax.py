@@ -9,7 +9,19 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from tilecore.ir import combining, composites, expr, kernel, layout, precision, reductions, schedule, sorting, stmt, tiles
+from tilecore.ir import (
+    combining,
+    composites,
+    expr,
+    kernel,
+    layout,
+    precision,
+    reductions,
+    schedule,
+    sorting,
+    stmt,
+    tiles,
+)
 from tilecore.ir.dtypes import BOOL, DTYPES, DType
 from tilecore.ir.expr import Buffer, Const, Expr, Load, Node, Region, Var
 from tilecore.ir.fields import classes_in, hints
