@@ -43,7 +43,7 @@ def test_a_variable_of_unknown_value_equals_itself():
 @pytest.mark.parametrize("change", ["store", "branch", "loop", "next iteration", "fill"])
 def test_a_variable_that_may_have_changed_gives_no_length(change):
     def body(X, Y):
-        s, total = tiles(X)
+        s, _ = tiles(X)
         start = T.alloc_var("int32", 1)
         end = start + 2
         if change == "store":
@@ -56,7 +56,7 @@ def test_a_variable_that_may_have_changed_gives_no_length(change):
         if change == "fill":
             T.fill(start, X[2])
         for _ in T.serial(2) if change == "next iteration" else (0,):
-            T.reduce_sum(s[start:end], total, dim=0)  # here
+            T.sort(s[start:end])  # here
             start = 2
 
     with refused("shape is known"):
