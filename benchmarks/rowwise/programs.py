@@ -49,13 +49,20 @@ def argmax(T, rows, width, height, threads):
     return argmax
 
 
-def cumsum(T, rows, width, height, threads):
+def cumsum(T, rows, width, height, threads, by_function=False):
     @T.prim_func
     def cumsum(X: T.Tensor((rows, width), "float32"), Y: T.Tensor((rows, width), "float32")):
         with T.Kernel(rows // height, threads=threads) as block:
             x = T.alloc_fragment((height, width), "float32")
             T.copy(X[block * height, 0], x)
-            T.cumsum(x, dim=1)
+            if by_function:
+                T.scan(x, lambda a, b: a + b)
+            else:
+                T.cumsum(x, dim=1)
             T.copy(x, Y[block * height, 0])
 
     return cumsum
+
+
+def scan(T, *sizes):
+    return cumsum(T, *sizes, by_function=True)

@@ -5,10 +5,11 @@ from rows import Row
 ELEMENTS, WIDTHS, K = 1 << 25, [64 << power for power in range(8)], 8
 #: For each operation, the elements that a thread has and the fewest threads, in each configuration.
 SHARES = {
-    "sort": [(8, 128), (16, 128), (32, 64)],
-    "topk": [(32, 128), (32, 64), (64, 64), (64, 32)],
+    "sort": [(16, 128), (32, 64)],
+    "topk": [(32, 128), (64, 64), (64, 32)],
     "argmax": [(8, 256), (16, 128), (32, 128), (32, 256)],
     "cumsum": [(4, 128), (8, 128), (16, 128), (32, 128)],
+    "scan": [(4, 128), (8, 128), (16, 128), (32, 128)],
 }
 
 

@@ -8,9 +8,9 @@ from rowwise.rows import K, tiling
 #: As `rows.SHARES`.
 SHARES = {
     "sort": [(8, 128), (16, 128)],
-    "topk": [(16, 128), (32, 64), (64, 32)],
+    "topk": [(8, 128), (16, 128), (32, 64)],
     "argmax": [(8, 256), (16, 128), (32, 128)],
-    "cumsum": [(4, 128), (8, 128), (16, 128)],
+    "cumsum": [(4, 128), (8, 128), (16, 128), (32, 128)],
 }
 
 
@@ -85,3 +85,6 @@ def argmax(*tensors):
 
 def cumsum(*tensors):
     return _launchers("cumsum", _cumsum, *tensors)
+
+
+scan = cumsum

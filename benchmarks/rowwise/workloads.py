@@ -27,5 +27,8 @@ def cumsum(x):
     return Workload([x], [x.cumsum(1)], [torch.empty_like(x)], lambda: x.cumsum(1), tolerance=1e-5)
 
 
+scan = cumsum
+
+
 def of(row):
     return globals()[row.function](normal("float32", *row.shape))

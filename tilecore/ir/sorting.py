@@ -1,6 +1,6 @@
 """Sorting, and the first few of a sort.
 
-Each element becomes an unsigned key, with its index in the low bits. No two keys are equal, so any sorting network
+Each element becomes a key that ends with its index. No two keys are equal, so any sorting network
 gives the stable order. The indices of the sorted keys then fetch the elements, which keeps the signs of zeros.
 """
 
@@ -8,23 +8,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import attrs
 
 from tilecore.ir import build
-from tilecore.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64, UINT16, UINT32, UINT64, DType
+from tilecore.ir.dtypes import FLOAT32, INT32, UINT32, DType
 from tilecore.ir.elements import load, store
 from tilecore.ir.expr import Expr, Region, Scope, Var
-from tilecore.ir.lines import LineComposite, Position, loop, scratch, when, without
-from tilecore.ir.stmt import WARP, Alloc, Atomic, Body, Effect, For, Let, Stmt, reads, writes
-from tilecore.ir.tiles import Composite, Copy, Fill
+from tilecore.ir.lines import LineComposite, Position, loop, scratch, without
+from tilecore.ir.stmt import Alloc, Body, Effect, For, Let, Stmt, reads, writes
+from tilecore.ir.tiles import Composite, Copy
 
-__all__ = ["Keys", "Sort", "TopK", "power_of_two"]
+__all__ = ["Keys", "Sort", "TopK", "Words", "power_of_two"]
 
-#: A line that is this many times as long as its first few is worth narrowing down, if each thread has so many elements.
-_LONG_LINE, _LARGE_SHARE = 32, 16
+_HIGH_BIT = 1 << 30
 
 Words = tuple[Expr, ...]
+K = TypeVar("K", bound="Keys")
 
 
 def power_of_two(count: int) -> int:
@@ -36,7 +37,8 @@ def power_of_two(count: int) -> int:
 class Keys:
     """How a line's elements become keys whose ascending order is the one that is wanted.
 
-    A key is one word of 32 or 64 bits or, for elements of 64 bits, two.
+    A key is an element, negated if `descending`, and then its index. NaN becomes infinity, and a high bit of the index
+    puts it beyond the real ones. A subclass may pack a key in other words.
     """
 
     dtype: DType
@@ -44,56 +46,24 @@ class Keys:
     descending: bool
 
     @property
-    def bits(self) -> int:
-        """How many of a word's high bits an element takes."""
-        return max(self.dtype.bits, 16) if self.dtype.is_float else self.dtype.bits
-
-    @property
     def types(self) -> tuple[DType, ...]:
-        if self.bits == 64:
-            return UINT64, UINT32
-        return (UINT32,) if self.bits < 32 and self.length <= 1 << 32 - self.bits else (UINT64,)
+        return self.dtype if self.dtype.bits >= 32 else FLOAT32 if self.dtype.is_float else INT32, INT32
 
     @property
     def last(self) -> Words:
         """What pads a line."""
-        return tuple(build.const(-1, dtype) for dtype in self.types)
-
-    @property
-    def worst(self) -> Expr:
-        """An element that comes before no other."""
-        if self.dtype.is_float and not self.descending:
-            return build.const(math.nan, self.dtype)
-        return build.identity("max" if self.descending else "min", self.dtype)
-
-    def ordinal(self, value: Expr, emit: Callable[[Stmt], None]) -> Expr:
-        """A number in the high bits of a word, which is the same for both zeros and is greatest for every NaN."""
-        word, signed = (UINT64, INT64) if self.bits == 64 else (UINT32, INT32)
-        sign, spare = 1 << word.bits - 1, word.bits - self.bits
-        greatest = 2 * sign - (1 << spare)
-        if not self.dtype.is_float:
-            bits = build.op("shl", build.bitcast(build.cast(value, signed), word), spare)
-            ordinal = build.xor(bits, sign) if self.dtype.kind == "int" else bits
-        else:
-            if self.dtype == FLOAT16:
-                bits, infinity = build.op("shl", build.cast(build.bitcast(value, UINT16), word), 16), 0x7C00 << 16
-            elif word == UINT32:
-                bits, infinity = build.bitcast(build.cast(value, FLOAT32), word), 0xFF << 23
-            else:
-                bits, infinity = build.bitcast(value, word), 0x7FF << 52
-            emit(Let(held := Var("bits", word), bits))
-            is_negative = build.le(build.bitcast(held, signed), infinity - sign)  # and so not NaN
-            positive = build.minimum(build.op("bit_or", held, sign), sign + infinity + (1 << spare))
-            ordinal = build.select(is_negative, build.sub(0, held), positive)
-        return build.xor(ordinal, greatest) if self.descending else ordinal
+        return tuple(map(build.greatest, self.types))
 
     def of(self, value: Expr, index: Expr, emit: Callable[[Stmt], None]) -> Words:
         """The key of an element at an index."""
-        ordinal, low = self.ordinal(value, emit), build.cast(index, UINT32)
-        if len(self.types) == 2:
-            return ordinal, low
-        [word] = self.types
-        return (build.op("bit_or", build.op("shl", build.cast(ordinal, word), word.bits - 32), build.cast(low, word)),)
+        emit(Let(number := Var("number", self.types[0]), build.cast(value, self.types[0])))
+        if not self.dtype.is_float:
+            return build.op("bit_not", number) if self.descending else number, index
+        is_nan = build.op("isnan", number)
+        clamped = build.select(is_nan, math.inf, number)
+        if self.descending:
+            return build.op("neg", clamped), build.add(index, build.select(is_nan, 0, _HIGH_BIT))
+        return clamped, build.add(index, build.select(is_nan, _HIGH_BIT, 0))
 
     def index(self, key: Words) -> Expr:
         return build.cast(build.op("bit_and", key[-1], power_of_two(self.length) - 1), INT32)
@@ -127,9 +97,8 @@ class TopK(LineComposite):
     axis: int
     largest: bool = True
 
-    @property
-    def keys(self) -> Keys:
-        return Keys(self.src.buffer.dtype, self.src.dims[self.axis], self.largest)
+    def keys(self, kind: type[K]) -> K:
+        return kind(self.src.buffer.dtype, self.src.dims[self.axis], self.largest)
 
     def effects(self) -> tuple[Effect, ...]:
         return reads(self.src) + writes(self.values, *filter(None, [self.indices]))
@@ -157,60 +126,12 @@ class TopK(LineComposite):
 
         return loop(self.values.dims, result)
 
-    def narrowed(self, threads: int = WARP) -> Body | None:
-        """Two far shorter searches that do the same. None for short lines, or a tile that is small for its threads.
-
-        The line is cut into groups of neighbours. Its first `k` lie in the `k` groups whose own first elements come
-        first. For 8 of 8,192, that leaves 8 of 256 groups to find, and then 8 of their 256 elements.
-        """
-        keys, lines, count = self.keys, without(self.src.dims, self.axis), self.values.dims[self.axis]
-        ratio, can_pad = keys.length // power_of_two(count), keys.dtype.bits >= 16 or not keys.dtype.is_float
-        if ratio < _LONG_LINE or math.prod(self.src.dims) < _LARGE_SHARE * threads or not can_pad:
-            return None
-        size, last = power_of_two(math.isqrt(ratio) + 1) // 2, len(lines)
-        groups, dtype = -(-keys.length // size), UINT64 if keys.bits == 64 else UINT32
-        stage, element = self.staged(keys.length)
-
-        def tile(suffix: str, length: int, scope: Scope, dtype: DType | None = None) -> Region:
-            return scratch(self.src, suffix, (*lines, length), scope, dtype)
-
-        leaders, chosen = tile("leaders", groups, Scope.FRAGMENT, dtype), tile("groups", count, Scope.SHARED, INT32)
-        best, ranked = tile("best", count, Scope.FRAGMENT, dtype), tile("ranked", count, Scope.SHARED, INT32)
-        finalists, places = tile("finalists", count * size, Scope.FRAGMENT), tile("places", count, Scope.SHARED, INT32)
-        winners = tile("winners", count, Scope.FRAGMENT)
-
-        def is_real(index: Expr) -> Expr:
-            return build.lt(index, keys.length) if keys.length % size else build.TRUE
-
-        def lead(at: Position) -> Body:
-            index, body = build.flatten(at[-2:], (groups, size)), list[Stmt]()
-            ordinal = keys.ordinal(element(at[:-2], index), body.append)
-            return when(is_real(index), (*body, Atomic("min", leaders.buffer, at[:-1], ordinal)))
-
-        def index_of(line: Position, place: Expr) -> Expr:
-            group = load(chosen, (*line, build.floordiv(place, size)))
-            return build.add(build.mul(group, size), build.floormod(place, size))
-
-        def gather(at: Position) -> Body:
-            value = build.select(is_real(index := Var("index", INT32)), element(at[:-1], index), keys.worst)
-            return Let(index, index_of(at[:-1], at[-1])), store(finalists, at, value)
-
-        return (
-            *stage,
-            *(Alloc(each.buffer) for each in (leaders, best, ranked, chosen, finalists, winners, places)),
-            Fill(leaders, build.const(-1, dtype)),
-            loop((*lines, groups, size), lead),
-            TopK(leaders, best, ranked, last, largest=False),
-            TopK(ranked, chosen, None, last, largest=False),  # so that ties among the finalists go by their indices
-            loop(finalists.dims, gather),
-            TopK(finalists, winners, places, last, self.largest),
-            self.finish(element, lambda line, rank: index_of(line, load(places, (*line, rank)))),
-        )
-
     def expand(self) -> Body:
-        if shorter := self.narrowed():
-            return shorter
-        keys, lines = self.keys, without(self.src.dims, self.axis)
+        return self.by_network(self.keys(Keys))
+
+    def by_network(self, keys: Keys) -> Body:
+        """Parallel loops that sort these keys in shared memory, as far as is needed."""
+        lines = without(self.src.dims, self.axis)
         stage, element = self.staged(keys.length)
         dims = (*lines, power_of_two(keys.length))
         words = [scratch(self.src, "keys", dims, Scope.SHARED, dtype) for dtype in keys.types]

@@ -8,7 +8,7 @@ from typing import Any
 from tilecore.backend import Generator, Runtime, TargetKind, Toolchain
 from tilecore.context import Pass, PassContext, Target
 from tilecore.hooks import hookimpl
-from tilecore.ir import PreciseGemm, Stmt
+from tilecore.ir import Body, PreciseGemm, Stmt, TopK
 from tilecore_cpu.machine import resolve_arch
 from tilecore_passes.canonical import CANONICAL_PASSES
 
@@ -16,6 +16,8 @@ TILECORE_API = 1
 
 _KIND = "cpu"
 _DLPACK_CPU = 1
+#: About how many elements a vector loop takes at a time.
+_LANES = 32
 _PASSES = (
     "sanitize", *CANONICAL_PASSES, "find-roles", "privatize-fragments", "assign-threads",
     "cpu-prepare", "cpu-lower-tiles", "cpu-lower-threads", "cpu-fuse-loops", "cpu-guard", "cpu-prefetch",
@@ -43,9 +45,17 @@ def _in_float32(stmt: Stmt, ctx: PassContext) -> Stmt | None:
     return stmt.gemm if isinstance(stmt, PreciseGemm) else None
 
 
+def _with_packed_keys(stmt: Stmt, ctx: PassContext) -> Body | None:
+    if not isinstance(stmt, TopK):
+        return None
+    from tilecore_passes.rewriting.sorts import PackedKeys, narrowed
+
+    return narrowed(stmt, _LANES) or stmt.by_network(stmt.keys(PackedKeys))
+
+
 @hookimpl
 def tilecore_lowering_rules(target: Target) -> Iterable[Callable[..., Any]]:
-    return [_in_float32] if target.kind == _KIND else []
+    return [_in_float32, _with_packed_keys] if target.kind == _KIND else []
 
 
 @hookimpl

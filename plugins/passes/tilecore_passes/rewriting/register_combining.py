@@ -110,7 +110,9 @@ def combine_in_registers(stmt: ReduceBy | ScanBy, thread: Var, group: ThreadGrou
     bits = [tile.buffer.dtype.bits for tile in (*sources, *results)]
     if not group.is_whole_warps or min(bits) < 8:
         return None
-    vector = _MOST_NEIGHBOURS if sources[0].buffer.scope is Scope.FRAGMENT else VECTOR_BITS // bits[0]
+    # More neighbours save shuffles, but a scan's results are stored, and a store of half a sector is slow.
+    is_free = isinstance(stmt, ReduceBy) and sources[0].buffer.scope is Scope.FRAGMENT
+    vector = _MOST_NEIGHBOURS if is_free else VECTOR_BITS // bits[0]
     shares, layout = _laid_out(lines.bounds(sources[0]), stmt.axis, group, vector)
     if layout.register_count * len(sources) > _MOST_REGISTERS:
         return None

@@ -39,6 +39,7 @@ from tilecore.ir.dtypes import INT32, UINT16
 from tilecore.ir.sorting import Keys, power_of_two
 from tilecore_passes.analysis.addresses import VECTOR_BITS
 from tilecore_passes.rewriting.loops import unrolled
+from tilecore_passes.rewriting.sorts import PackedKeys
 
 __all__ = ["sort_in_registers"]
 
@@ -62,7 +63,7 @@ class _Shares(NamedTuple):
 
 def sort_in_registers(stmt: TopK, thread: Var, group: ThreadGroup) -> Body | None:
     """None if the threads are not whole warps, or are too few to hold a list."""
-    length, others = stmt.keys.length, lines.without(stmt.src.dims, stmt.axis)
+    length, others = stmt.src.dims[stmt.axis], lines.without(stmt.src.dims, stmt.axis)
     wanted, padded = power_of_two(stmt.values.dims[stmt.axis]), power_of_two(length)
     busy = power_of_two(-(-group.size // math.prod(others)))
     threads = min(max(busy, wanted // _USUAL_KEYS), group.size & -group.size, padded)
@@ -102,6 +103,7 @@ class _Sorter:
 
     def __init__(self, stmt: TopK, shares: _Shares, rank: Expr, size: int) -> None:
         self.stmt, self.shares, self.rank, self.size = stmt, shares, rank, size
+        self.keys = stmt.keys(PackedKeys)
         self.member = build.floormod(rank, shares.threads)
         self.best, self.fresh = (self._arrays(name, [shares.keys], Scope.LOCAL) for name in ("best", "fresh"))
         self.table = self._arrays("keys", [shares.keys, size], Scope.SHARED)
@@ -110,16 +112,16 @@ class _Sorter:
         # Lines that the lanes of a warp read together start on different banks.
         side_by_side = max(shares.threads * self.width, VECTOR_BITS // bits)
         is_crowded = side_by_side * bits < _BANK_BITS and len(stmt.src.dims) > 1
-        padding = (side_by_side - stmt.keys.length) % (_BANK_BITS // bits) if is_crowded else 0
-        self.stage, self.element = stmt.staged(stmt.keys.length + (padding if padding < stmt.keys.length else 0))
+        padding = (side_by_side - self.keys.length) % (_BANK_BITS // bits) if is_crowded else 0
+        self.stage, self.element = stmt.staged(self.keys.length + (padding if padding < self.keys.length else 0))
 
     def _arrays(self, suffix: str, dims: Sequence[int], scope: Scope) -> _List:
-        return [lines.scratch(self.stmt.src, suffix, dims, scope, dtype).buffer for dtype in self.stmt.keys.types]
+        return [lines.scratch(self.stmt.src, suffix, dims, scope, dtype).buffer for dtype in self.keys.types]
 
     def code(self) -> Body:
         stmt, (threads, keys, rounds, holders) = self.stmt, self.shares
         others, together = lines.without(stmt.src.dims, stmt.axis), self.size // threads
-        count, dtype = math.prod(others), UINT16 if stmt.keys.length <= 1 << 16 else INT32
+        count, dtype = math.prod(others), UINT16 if self.keys.length <= 1 << 16 else INT32
         order = lines.scratch(stmt.src, "order", (*others, keys * holders), Scope.SHARED, dtype)
 
         def batch(number: Var) -> Body:
@@ -128,7 +130,7 @@ class _Sorter:
 
             def publish(key: Var) -> Body:
                 place = *at, build.add(build.mul(self.member, keys), key)
-                return (elements.store(order, place, stmt.keys.index(_get(self.best, key))),)
+                return (elements.store(order, place, self.keys.index(_get(self.best, key))),)
 
             def later_round(done: Var) -> Body:
                 return *self.take(self.fresh, at, build.add(done, 1)), *self.merge(self.fresh, build.const(holders - 1))
@@ -157,7 +159,7 @@ class _Sorter:
 
     def take(self, into: _List, line: lines.Position, number: Expr) -> Body:
         """Make a sorted list of one round's elements. Neighbouring threads read neighbouring vectors."""
-        keys, (threads, count, rounds, _), width = self.stmt.keys, self.shares, self.width
+        keys, (threads, count, rounds, _), width = self.keys, self.shares, self.width
         values = lines.scratch(self.stmt.src, "values", [count], Scope.LOCAL).buffer
 
         def index(at: Expr) -> Expr:

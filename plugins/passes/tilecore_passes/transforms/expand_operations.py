@@ -51,6 +51,7 @@ from tilecore_passes.rewriting.register_scans import scan_in_registers
 from tilecore_passes.rewriting.register_sorts import sort_in_registers
 from tilecore_passes.rewriting.scans import scan_in_place
 from tilecore_passes.rewriting.scopes import rescoped
+from tilecore_passes.rewriting.sorts import PackedKeys, narrowed
 
 __all__ = ["ExpandOperations"]
 
@@ -103,10 +104,12 @@ def _expanded(kernel: Kernel, launch: Launch, ctx: PassContext) -> Launch:
                 line = _scratch(dst, dst.buffer.dtype, Scope.SHARED, "scan")
                 scan = scan_in_place(op, line.buffer, axis, reverse, launch.thread, site.group)
                 return (Alloc(line.buffer), Copy(src, line), *scan, Copy(line, dst))
-            case TopK() if steps := stmt.narrowed(site.group.size):
+            case TopK() if steps := narrowed(stmt, site.group.size):
                 return again(visit.as_body(steps, stmt), site)
             case TopK() if steps := sort_in_registers(stmt, launch.thread, site.group):
                 return steps
+            case TopK():
+                return stmt.by_network(stmt.keys(PackedKeys))
             case ReduceBy() | ScanBy() if steps := combine_in_registers(stmt, launch.thread, site.group):
                 return steps
             case LineComposite():
