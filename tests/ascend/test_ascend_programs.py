@@ -19,6 +19,20 @@ def test_add():
     np.testing.assert_array_equal(build(programs.add(T, 5003, "float16", 1024, 128), -1)(a, b), a + b)
 
 
+def test_the_first_few_of_a_scan():
+    @T.prim_func
+    def main(X: T.Tensor((2, 12), "int32"), Order: T.Tensor((2, 3), "int32")):
+        with T.Kernel(1):
+            x, best, order = (T.alloc_fragment((2, n), "int32") for n in (12, 3, 3))
+            T.copy(X, x)
+            T.scan(x, lambda a, b: a + b)
+            T.topk(x, best, order, largest=False)
+            T.copy(order, Order)
+
+    x = ints((2, 12), "int32")
+    np.testing.assert_array_equal(build(main, -1)(x), x.cumsum(1).argsort(stable=True)[:, :3])
+
+
 @pytest.mark.parametrize(("M", "N", "K", "transposed"), [(128, 128, 256, False), (200, 136, 88, True)])
 def test_a_matmul_runs_on_the_cube_core_alone(M, N, K, transposed):
     a, b = ints((M, K), "float16"), ints((N, K) if transposed else (K, N), "float16", seed=1)

@@ -45,6 +45,11 @@ def test_random_programs_agree_with_the_oracle(target, switching):
         require_agreement(generate(chooser), varied(chooser, target) if switching else Setup(target))
 
 
+def test_random_programs_beyond_tilelang_agree_with_the_oracle(target):
+    for number in range(2):
+        require_agreement(generate(random.Random(f"{target} {number}"), "beyond"), Setup(target))
+
+
 LAST_OF_MANY = """\
 import tilecore.language as T
 VALUES = {"n": 2**31 - 1}

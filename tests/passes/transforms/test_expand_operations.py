@@ -64,6 +64,32 @@ def test_a_copy_that_may_overlap_itself_takes_two_steps(start, copies):
     assert len(expanded(body).find(ir.Copy)) == copies
 
 
+@pytest.mark.parametrize("threads", [32, 64])
+def test_a_scan_by_a_function_uses_shared_memory_only_between_warps(threads):
+    def body(X, Y, n, t):
+        x = T.alloc_fragment((64,), "int32")
+        T.copy(X[0:64], x)
+        T.scan(x, lambda a, b: b if b > 0 else a)
+        T.copy(x, Y[0:64])
+
+    result = expanded(body, threads=threads)
+    shared = [alloc.buffer for alloc in result.find(ir.Alloc) if alloc.buffer.scope is ir.Scope.SHARED]
+    assert result.find(ir.Shuffle) and [math.prod(buffer.dims) for buffer in shared] == ([2] if threads > 32 else [])
+
+
+def test_the_first_few_of_a_long_line_come_from_two_short_searches():
+    def body(X, Y, n, t):
+        x, best = T.alloc_shared((1024,), "int32"), T.alloc_shared((4,), "int32")
+        for i in T.Parallel(1024):
+            x[i] = X[i % 64] * (i % 37)
+        T.topk(x, best)
+        T.copy(best, Y[0:4])
+
+    result = expanded(body)
+    staged = [alloc.buffer.dims for alloc in result.find(ir.Alloc) if alloc.buffer.name.endswith("unsorted")]
+    assert result.find(ir.Shuffle) and staged == [(64,), (64,)]
+
+
 def test_a_loop_of_bounded_length_is_padded():
     def body(X, Y, n, t):
         for i in T.Parallel(T.min(n, 40)):
