@@ -21,7 +21,7 @@ from typing import Any
 
 __all__ = ["ProcessLock", "hold_during_fork", "postponed"]
 
-IS_FREE_THREADED = "t" in sys.abiflags  # whether this build of Python can run with no GIL
+IS_FREE_THREADED = "t" in getattr(sys, "abiflags", "")  # whether this build of Python can run with no GIL
 
 _PATIENCE = 5.0  # seconds, after which a fork goes ahead: the other thread may be waiting for the one that forks
 _CACHED_PROPERTY = functools.cached_property.__get__.__code__
