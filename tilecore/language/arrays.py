@@ -11,34 +11,15 @@ import attrs
 
 from tilecore import ir
 from tilecore.errors import TileError
-from tilecore.ir import build, visit
-from tilecore.ir.formulas import Formula
+from tilecore.ir import build, elements, visit
 from tilecore.language import assigning, elementwise, regions, subscripts, tiles, values
 from tilecore.language import builder as tracer
 from tilecore.language.subscripts import Selection
 from tilecore.language.values import Value
 
 
-def _in_place(operate: Callable[[Any, Any], Any]) -> Callable[[_Place, Any], _Place]:
-    def method(self: _Place, other: Any) -> _Place:
-        if operate is not operator.add or not assigning.multiply_into(region(self), other, clear=False):
-            _assign(self, operate(self, other))
-        self.updated = tracer.current().epoch
-        return self
-
-    return method
-
-
 class _Place(tiles.Elements):
     """What a buffer and a slice have in common: they are operands of tile expressions, and can be updated."""
-
-    #: The epoch after its last update. `X[a:b] += v` ends by assigning the slice to itself, which is then skipped.
-    updated = -1
-
-    __iadd__, __isub__, __imul__ = map(_in_place, (operator.add, operator.sub, operator.mul))
-    __itruediv__, __ifloordiv__, __imod__ = map(_in_place, (operator.truediv, operator.floordiv, operator.mod))
-    __iand__, __ior__, __ixor__ = map(_in_place, (operator.and_, operator.or_, operator.xor))
-    __ilshift__, __irshift__, __ipow__ = map(_in_place, (operator.lshift, operator.rshift, operator.pow))
 
     def _compared(self, operate: Callable[[Any, Any], Any], other: object) -> Any:
         if not tracer.active():
@@ -47,34 +28,44 @@ class _Place(tiles.Elements):
             tiles.Comparison(operate, self, other) if isinstance(other, _Place) else super()._compared(operate, other)
         )
 
-    def read(self) -> Formula:
-        return self._selected([])[1]
+    @property
+    def extents(self) -> Sequence[ir.Expr]:
+        return region(self).shape
 
-    def _selected(self, key: list[Any]) -> tuple[Selection, Formula]:
-        """The buffer's elements that a subscript picks."""
-        tile = region(self)
-        if tile.buffer.scope is ir.Scope.LOCAL:
+    def at(self, indices: Sequence[ir.Expr]) -> ir.Expr:
+        return elements.load(region(self), indices)
+
+    def select(self, items: list[Any]) -> Selection:
+        scope = region(self).buffer.scope
+        if scope is ir.Scope.LOCAL:
             raise TileError(f"{self} is each thread's own, so it is no operand of a block's tile expression; index it")
-        picked = subscripts.select(self, tile.shape, key)
-        if tile.buffer.scope is not ir.Scope.GLOBAL and tile.is_static:
-            tiles.require_inside(picked, tile.dims, self)
-        places = Selection(picked.shape, build.element(tile, picked.indices))
-        return places, Formula(places.shape, ir.Load(tile.buffer, places.indices))
+        return subscripts.select(self, self.extents, items) if scope is ir.Scope.GLOBAL else super().select(items)
 
-    def _gathered(self, key: Any) -> Any:
-        items = tiles.subscript_items(key)
-        return tiles.result_of(self._selected(items)[1], is_view=not any(isinstance(item, Formula) for item in items))
+    def update(self, operate: Callable[[Any, Any], Any], other: Any) -> None:
+        def combined(place: ir.Load, element: ir.Expr) -> ir.Stmt:
+            operand = Value(element) if isinstance(other, tiles.Elements) else other
+            return assigning.overwrite(place, operate(Value(place), operand).expr)
 
-    def _scatter(self, key: Any, value: Any) -> None:
-        places, _ = self._selected(tiles.subscript_items(key))
-        assigning.store(region(self).buffer, places, value)
+        tile = region(self)
+        if _varies_in_length(tile):
+            other = other.named("operand") if isinstance(other, Value) else other
+            assigning.store_to_slice(tile, tiles.formula_of(other, tile.buffer.dtype), combined)
+        elif operate is not operator.add or not assigning.multiply_into(tile, tiles.product_of(other), clear=False):
+            _assign(self, operate(self, other))
+        self.updated = tracer.current().epoch
+
+
+def _varies_in_length(tile: ir.Region) -> bool:
+    return any(ir.static(tracer.current().equalities.length(extent)) is None for extent in tile.shape)
 
 
 def _is_of_tiles(key: Any) -> bool:
-    """Whether a subscript has a `None` or a tile in it, and so names no slice."""
-    items = key if isinstance(key, tuple) else (key,)
+    """Whether a subscript has a `None`, a step or a tile in it, and so names no slice."""
     return any(
-        item is None or (isinstance(item, values.Several) and isinstance(item, tiles.Elements)) for item in items
+        item is None
+        or (isinstance(item, slice) and item.step is not None and values.integer(item.step, "a slice's step") != 1)
+        or (isinstance(item, values.Several) and isinstance(item, tiles.Elements))
+        for item in (key if isinstance(key, tuple) else (key,))
     )
 
 
@@ -152,7 +143,9 @@ class Array(_Place):
         if vector := _vector_index(items := key if isinstance(key, tuple) else (key,)):
             return vector.load(self, items)
         if _is_of_tiles(key):
-            return self._gathered(key)
+            return self.pick(key)
+        if self.follows_numpy and len(items) < len(self.shape) and not any(item is ... for item in items):
+            key = (*items, ...)
         starts, lengths = _resolve(self.name, self.buffer.shape, key)
         return Slice(self, starts, lengths) if lengths else Element(self, starts)
 
@@ -160,7 +153,7 @@ class Array(_Place):
         if vector := _vector_index(items := key if isinstance(key, tuple) else (key,)):
             vector.store(self, items, value)
         elif _is_of_tiles(key):
-            self._scatter(key, value)
+            self.assign(key, value)
         else:
             _assign(self[key], value)
 
@@ -192,7 +185,7 @@ class Slice(_Place):
 
     def __getitem__(self, key: Any) -> Any:
         if _is_of_tiles(key):
-            return self._gathered(key)
+            return self.pick(key)
         region = self.region
         position, lengths = _resolve(self.array.name, region.shape, key)
         starts = build.element(region, position)
@@ -209,7 +202,7 @@ class Slice(_Place):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if _is_of_tiles(key):
-            self._scatter(key, value)
+            self.assign(key, value)
         else:
             _assign(self[key], value)
 
@@ -293,7 +286,7 @@ def _assign(place: Any, value: Any) -> None:
         place.store(value)
     elif isinstance(value, _Place) and value.updated == tracer.current().epoch and region(value) == region(place):
         return
-    elif isinstance(value, tiles.Tile) or (isinstance(value, _Place) and _broadcasts(value, place)):
+    elif isinstance(value, tiles.Expression) or (isinstance(value, _Place) and _broadcasts(value, place)):
         _assign_tile(place, value)
     elif isinstance(value, tuple) and place.shape == (len(value),):
         for lane, each in enumerate(value):
@@ -313,28 +306,21 @@ def _broadcasts(value: _Place, place: _Place) -> bool:
 
 def _assign_tile(place: _Place, value: tiles.Elements) -> None:
     target = region(place)
-    if assigning.multiply_into(target, value, clear=True):
+    if assigning.multiply_into(target, tiles.product_of(value), clear=True):
         return
-    if all(ir.static(tracer.current().equalities.length(extent)) for extent in target.shape):
-        place._scatter(..., value)
-    elif len((formula := value.read()).shape) == len(target.shape):  # a slice of varying length masks the store
-        if any(ir.static(extent) not in (None, n) for n, extent in zip(formula.shape, target.shape, strict=True)):
-            raise TileError(f"cannot store a tile of shape {formula.shape} to {regions.show(target)}")
-        elementwise.issue(ir.Copy(*regions.paired(region(+value), target)))
+    if _varies_in_length(target):
+        assigning.store_to_slice(target, value.read())
     else:
-        raise TileError(f"cannot store a tile of shape {formula.shape} to {regions.show(target)}")
+        place.assign(..., value)
 
 
 def named_tile(tile: tiles.Tile, name: str) -> tiles.Elements:
     """What a name for the value of a tile expression stands for: as a rule, a new fragment."""
-    if tile.home is not None or not tile.needs_storage:
-        return tile if tile.home is None else tile.home
-    fragment, builder = Array(tile.on_chip().buffer), tracer.current()
-    del builder.launch.frozen[fragment.buffer]
-    builder.give_name(fragment.buffer, name)
-    fragment.follows_numpy = True
-    tile.home = fragment if tile.is_of_this_block else None
-    return fragment
+    if tile.named is None and not tile.is_index_arithmetic and not isinstance(tile, tiles.Comparison):
+        tile.named = fragment = Array(tile.housed())
+        tracer.current().give_name(fragment.buffer, name)
+        fragment.follows_numpy = True
+    return tile if tile.named is None else tile.named
 
 
 def _contribution(update: ir.Expr, old: ir.Load, combiner: str) -> ir.Expr | None:
@@ -369,14 +355,15 @@ def _resolve(name: str, shape: Sequence[ir.Expr], key: Any) -> tuple[list[ir.Exp
         at = gaps[0] if gaps else len(items)
         items[at : at + 1] = [slice(None)] * (len(shape) - len(items) + len(gaps))
     if len(items) != len(shape):
-        raise TileError(f"`{name}` has {len(shape)} axes, but is indexed by {len(items)}")
+        hint = "; write `:` for an axis that is taken whole" if len(items) < len(shape) else ""
+        raise TileError(f"`{name}` has {len(shape)} axes, but is indexed by {len(items)}{hint}")
     starts, lengths = [], {}
     for axis, (item, extent) in enumerate(zip(items, shape, strict=True)):
         if not isinstance(item, slice):
             starts.append(subscripts.position(item, extent))
             continue
         if item.step is not None and values.integer(item.step, "a slice's step") != 1:
-            raise TileError(f"a slice of `{name}` cannot have a step; use a T.Parallel loop")
+            raise TileError(f"a slice of `{name}` in a list of indices cannot have a step")
         start = build.ZERO if item.start is None else subscripts.position(item.start, extent)
         lengths[axis] = regions.difference(
             extent if item.stop is None else subscripts.position(item.stop, extent), start
@@ -393,8 +380,8 @@ def region(given: Any) -> ir.Region:
         return build.whole(given.buffer)
     if isinstance(given, Element):
         return build.point(given.array.buffer, given.indices)
-    if isinstance(given, tiles.Tile):
-        return given.on_chip() if given.home is None else region(given.home)
+    if isinstance(given, tiles.Expression):
+        return given.on_chip()
     if not isinstance(given, Slice):
         raise TileError(f"expected a buffer or a part of one, but got {values.describe(given)}")
     tile = given.region

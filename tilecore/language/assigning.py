@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from tilecore import ir
 from tilecore.errors import TileError
 from tilecore.ir import build, elements, visit
 from tilecore.ir.formulas import Formula, broadcast_shape
-from tilecore.language import overlaps, promotion, temporaries, values
+from tilecore.language import overlaps, promotion, temporaries
 from tilecore.language.builder import current
-from tilecore.language.subscripts import Selection
-from tilecore.language.tiles import Elements, Tile
+from tilecore.language.products import Product
+
+#: Makes the statement that writes a value to an element.
+Write = Callable[[ir.Load, ir.Expr], ir.Stmt]
 
 
 def _emit(stmt: ir.Stmt) -> None:
@@ -20,9 +22,18 @@ def _emit(stmt: ir.Stmt) -> None:
     current().emit(stmt)
 
 
-def multiply_into(tile: ir.Region, value: Any, clear: bool) -> bool:
-    """If a value is a product that a GEMM can put straight into a tile, or add to it, emit that GEMM."""
-    product, buffer = value.product if isinstance(value, Tile) else None, tile.buffer
+def overwrite(place: ir.Load, value: ir.Expr) -> ir.Stmt:
+    return ir.Store(place.buffer, place.indices, promotion.converted(value, place.dtype))
+
+
+def require_fit(value: Formula, shape: tuple[int, ...], where: str = "") -> None:
+    if (1,) * (len(value.shape) - len(shape)) + shape != broadcast_shape(value.shape, shape):
+        raise TileError(f"cannot store a tile of shape {value.shape} to one of shape {shape}{where}")
+
+
+def multiply_into(tile: ir.Region, product: Product | None, clear: bool) -> bool:
+    """If a GEMM can put a product straight into a tile, or add to it, emit that GEMM."""
+    buffer = tile.buffer
     if product is None or buffer.scope is not ir.Scope.FRAGMENT or buffer in current().launch.combiners:
         return False
     if (build.shape_of(product.shape), product.dtype) != (tile.shape, buffer.dtype):
@@ -31,16 +42,14 @@ def multiply_into(tile: ir.Region, value: Any, clear: bool) -> bool:
     return True
 
 
-def store(buffer: ir.Buffer, places: Selection, value: Any) -> None:
-    """Store a tile or a scalar, broadcast and converted, to some elements of a buffer."""
-    formula = value.read() if isinstance(value, Elements) else Formula((), values.expr(value, buffer.dtype))
-    if (1,) * (len(formula.shape) - len(places.shape)) + places.shape != broadcast_shape(formula.shape, places.shape):
-        raise TileError(
-            f"cannot store a tile of shape {formula.shape} to one of shape {places.shape} in `{buffer.name}`"
-        )
+def store(places: Formula, value: Formula, write: Write = overwrite, extents: Sequence[ir.Expr] = ()) -> None:
+    """Write a value, broadcast, to the elements that `places` loads. `extents`, if given, are the loop's."""
+    own = places.element
+    assert isinstance(own, ir.Load)
+    buffer, emit = own.buffer, temporaries.emitter(current().here)
+    require_fit(value, places.shape, f" in `{buffer.name}`")
     if buffer.scope is ir.Scope.LOCAL:
         raise TileError(f"`{buffer.name}` is each thread's own, so a block's tile cannot be stored to it")
-    own, emit = ir.Load(buffer, places.indices), temporaries.emitter(current().here)
 
     def unaffected(part: Formula, harmless: ir.Load | None) -> ir.Expr:
         """The element, taken from a temporary if the stores could change it."""
@@ -48,12 +57,26 @@ def store(buffer: ir.Buffer, places: Selection, value: Any) -> None:
         is_exposed = any(overlaps.may_share_memory(load.buffer, buffer, current().launch.made) for load in loads)
         return Formula.reading(part.stored("held", emit)).element if is_exposed else part.element
 
-    is_one_to_one = Formula(places.shape, own).reshaped(tuple(n for n in places.shape if n > 1)).region is not None
-    element = unaffected(formula, own if is_one_to_one else None)
-    indices = tuple(unaffected(Formula(places.shape, index), None) for index in places.indices)
-    extents = build.shape_of(places.shape or (1,))
-    counters = elements.counters(extents)
-    *at, converted = (
-        Formula(places.shape, part).at(counters) for part in (*indices, promotion.converted(element, buffer.dtype))
-    )
-    _emit(ir.Parallel(counters, extents, (ir.Store(buffer, tuple(at), converted),)))
+    is_one_to_one = places.reshaped(tuple(n for n in places.shape if n > 1)).region is not None
+    element = unaffected(value, own if is_one_to_one else None)
+    indices = tuple(unaffected(Formula(places.shape, index), None) for index in own.indices)
+    counters = elements.counters(extents := tuple(extents) or build.shape_of(places.shape or (1,)))
+    *at, element = (Formula(places.shape, part).at(counters) for part in (*indices, element))
+    _emit(ir.Parallel(counters, extents, (write(ir.Load(buffer, tuple(at)), element),)))
+
+
+def store_to_slice(tile: ir.Region, value: Formula, write: Write = overwrite) -> None:
+    """As `store`. Along an axis of run-time length, the shorter of the slice and the value decides what is written."""
+    lengths = [current().equalities.length(extent) for extent in tile.shape]
+    given = ((1,) * len(lengths) + value.shape)[-len(lengths) :]
+    shape = tuple(ir.static(length) or max(n, 2) for length, n in zip(lengths, given, strict=True))
+    places = Formula.of(shape, lambda position: elements.load(tile, position))
+    extents = [length if n == 1 else build.const(m) for length, n, m in zip(lengths, given, shape, strict=True)]
+    cut = {axis: length for axis, length in enumerate(lengths) if extents[axis] is not length}
+    limits = {tile.axes[axis]: build.add(tile.starts[tile.axes[axis]], length) for axis, length in cut.items()}
+
+    def guarded(place: ir.Load, element: ir.Expr) -> ir.Stmt:
+        inside = build.all_of(build.lt(place.indices[axis], limit) for axis, limit in limits.items())
+        return ir.If(inside, (write(place, element),))
+
+    store(places, value, guarded if cut else write, extents)

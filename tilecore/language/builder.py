@@ -150,6 +150,12 @@ class Builder:
     def in_parallel(self) -> bool:
         return any(block.kind is Kind.PARALLEL for block in self.block.outwards())
 
+    def outermost_loop(self, since: Block) -> Block | None:
+        """The outermost of the open loops that were entered after a block was."""
+        before = set(since.outwards())
+        loops = [block for block in self.block.outwards() if block.is_loop and block not in before]
+        return loops[-1] if loops else None
+
     def open(self, kind: Kind, runs_once: bool = False) -> Block:
         """Begin a body. `runs_once` says that plain Python, too, would run its text exactly once."""
         self.move_to(self.loc)

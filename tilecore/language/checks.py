@@ -9,7 +9,7 @@ from tilecore.ir import build
 from tilecore.language import arrays, elementwise, loops, values
 from tilecore.language.arrays import Array, Slice
 from tilecore.language.builder import emit
-from tilecore.language.tiles import Tile
+from tilecore.language.tiles import Expression
 
 
 def assume(condition: Any) -> None:
@@ -27,7 +27,7 @@ def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) ->
 def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
     """Print a scalar from every thread that gets here, or each element of a buffer once."""
     label = f"{msg}: " if msg else ""
-    obj = Array(arrays.region(obj).buffer) if isinstance(obj, Tile) else obj
+    obj = Array(arrays.region(obj).buffer) if isinstance(obj, Expression) else obj
     if obj is None or isinstance(obj, str):
         emit(ir.Print((f"{label}{obj}" if obj else msg,)))
     elif not isinstance(obj, Array | Slice):

@@ -8,11 +8,13 @@ import attrs
 
 from tilecore import ir
 from tilecore.errors import TileError
-from tilecore.language import arrays, elementwise, layouts, overlaps, regions, values
+from tilecore.ir.formulas import Formula
+from tilecore.language import arrays, assigning, elementwise, layouts, overlaps, regions, values
 from tilecore.language.arrays import Array, Element
 from tilecore.language.builder import current
 from tilecore.language.regions import ShortSliceWarning as ShortSliceWarning
 from tilecore.language.regions import show, squeezed
+from tilecore.language.tiles import Expression, formula_of
 
 
 def paired(src: Any, dst: Any) -> tuple[ir.Region, ir.Region]:
@@ -20,6 +22,9 @@ def paired(src: Any, dst: Any) -> tuple[ir.Region, ir.Region]:
     source, target = arrays.region(src), arrays.region(dst)
     if isinstance(src, Array) and isinstance(dst, Array) and squeezed(source).shape != squeezed(target).shape:
         raise TileError(f"cannot copy {show(source)} to {show(target)}: whole buffers need equal shapes")
+    if isinstance(src, Expression) and not isinstance(dst, Element) and squeezed(target).is_static:
+        if squeezed(source).shape != squeezed(target).shape:
+            raise TileError(f"cannot copy {src} to {show(target)}; assign it to the slice, which broadcasts")
     if isinstance(src, Element):
         source = regions.from_origin(source, target)
     elif isinstance(dst, Element):
@@ -56,6 +61,10 @@ def copy(
     """Copy a tile, converting its elements. Each operand is a buffer, a slice, or the element where the tile starts."""
     if isinstance(dst, Element) and values.is_scalar(src):
         dst.store(src)
+    elif isinstance(dst, Expression):
+        if isinstance(src, Element):
+            raise TileError(f"a copy to {dst} needs a slice or a buffer, not the element where one starts")
+        assigning.store(places := dst.places(), formula_of(src, places.dtype))
     else:
         elementwise.issue(copy_statement(src, dst, coalesced_width, disable_tma, loop_layout))
 
@@ -64,6 +73,8 @@ def fill(buffer: Any, value: Any) -> None:
     """Set every element of a buffer or a slice."""
     if isinstance(buffer, Element):
         buffer.store(value)
+    elif isinstance(buffer, Expression):
+        assigning.store(places := buffer.places(), Formula((), values.expr(value, places.dtype)))
     else:
         elementwise.fill(arrays.region(buffer), values.expr(value, buffer.dtype))
 

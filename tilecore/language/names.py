@@ -18,7 +18,7 @@ from tilecore.language import values
 from tilecore.language.arrays import Array, Element, Slice, Variable, named_tile
 from tilecore.language.builder import Block, Builder, Kind
 from tilecore.language.snapshots import is_constant
-from tilecore.language.tiles import Tile
+from tilecore.language.tiles import Expression, Tile
 from tilecore.language.values import Value
 
 _INDEX_TYPES = ("bool", "handle", "int32", "int64", "uint32", "uint64")
@@ -64,7 +64,7 @@ def _varies(value: Any) -> bool:
         return any(map(_varies, value))
     if isinstance(value, Value):
         return not isinstance(value, Variable) and not isinstance(value._expr, ir.Const)
-    return isinstance(value, Slice | Tile)
+    return isinstance(value, Slice | Expression)
 
 
 def _shadows(earlier: Any, value: Any) -> bool:
@@ -94,7 +94,7 @@ def _shorten_history(latest: _Binding) -> None:
 
 def _refusal(name: str, rebound: Loc, where: str, value: Any) -> TileError:
     remedy = f"declare `{name} = T.alloc_var(dtype, init)` before the branch or loop"
-    if isinstance(value, Array | Tile):
+    if isinstance(value, Array | Expression):
         remedy = f"make it with T.zeros or T.full before the branch or loop, and write `{name}[:] = ...` there"
     return TileError(
         f"`{name}` is assigned at line {rebound.line}, {where}. A plain name cannot carry a value across run-time "
@@ -125,11 +125,6 @@ class Names:
             yield binding
             binding = None if binding.block.is_open else binding.earlier
 
-    def _outermost_loop(self, since: Block) -> Block | None:
-        before = set(since.outwards())
-        loops = [block for block in self.builder.block.outwards() if block.is_loop and block not in before]
-        return loops[-1] if loops else None
-
     def _lookup(self, name: str) -> Any:
         latest = self._bindings.get(name)
         if latest is not None and latest.block is self.builder.block:
@@ -139,7 +134,7 @@ class Names:
         if not reaching:
             raise TileError(f"`{name}` is read before it is assigned")
         oldest = reaching[-1]
-        loop = self._outermost_loop(oldest.block)
+        loop = self.builder.outermost_loop(since=oldest.block)
         for binding in candidates:
             if (loop or binding in reaching) and not _same(binding.value, oldest.value):
                 raise _refusal(name, binding.loc, "in a run-time branch or loop that has ended", binding.value)

@@ -47,7 +47,7 @@ def select(name: object, extents: Sequence[ir.Expr], key: Sequence[Any]) -> Sele
     picked = [k for k, item in enumerate(items) if item is not None and not isinstance(item, slice)]
     first = picked[0] if picked and picked[-1] - picked[0] < len(picked) else 0
     bounds = dict(zip((k for k, item in enumerate(items) if item is not None), extents, strict=True))
-    spans = {k: _span(item, bounds[k], name) for k, item in enumerate(items) if isinstance(item, slice)}
+    spans = {k: _span(item, bounds[k], name, k) for k, item in enumerate(items) if isinstance(item, slice)}
     kept = [k for k in range(len(items)) if k not in picked]
     lengths = [spans[k][1] if k in spans else 1 for k in kept]
     shape = (*lengths[:first], *common, *lengths[first:])
@@ -66,6 +66,15 @@ def select(name: object, extents: Sequence[ir.Expr], key: Sequence[Any]) -> Sele
     return Selection(shape, tuple(map(index, bounds)))
 
 
+def require_inside(picked: Selection, extents: Sequence[ir.Expr], what: object) -> None:
+    """Refuse a subscript whose first or last element is known to lie outside its tile."""
+    for corner in ([0] * len(picked.shape), [extent - 1 for extent in picked.shape]):
+        for axis, (index, extent) in enumerate(zip(picked.indices, map(ir.static, extents), strict=True)):
+            at = ir.static(Formula(picked.shape, index).at(build.shape_of(corner)))
+            if at is not None and extent is not None and not 0 <= at < extent:
+                raise TileError(f"this subscript reaches {at} on axis {axis} of {what}, whose extent is {extent}")
+
+
 def _completed(name: object, rank: int, items: list[Any]) -> list[Any]:
     """The subscript with a whole slice for each axis that it leaves out."""
     gaps = [k for k, item in enumerate(items) if item is Ellipsis]
@@ -76,7 +85,7 @@ def _completed(name: object, rank: int, items: list[Any]) -> list[Any]:
     return [*items[:at], *[slice(None)] * (rank - given), *items[at + 1 :]]
 
 
-def _span(item: slice, extent: ir.Expr, name: object) -> tuple[ir.Expr, int, int]:
+def _span(item: slice, extent: ir.Expr, name: object, axis: int) -> tuple[ir.Expr, int, int]:
     """A slice's start, length and step."""
     step = 1 if item.step is None else values.integer(item.step, "a slice's step")
     if step == 0:
@@ -86,4 +95,4 @@ def _span(item: slice, extent: ir.Expr, name: object) -> tuple[ir.Expr, int, int
         end if x is None else position(x, extent) for x, end in zip((item.start, item.stop), ends, strict=True)
     )
     distance = regions.difference(*((stop, start) if step > 0 else (start, stop)))
-    return start, -(-constant_length(distance, f"this slice of {name}") // abs(step)), step
+    return start, -(-constant_length(distance, f"axis {axis} of {name}") // abs(step)), step

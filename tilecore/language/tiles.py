@@ -1,8 +1,8 @@
 """Tile expressions: NumPy's arithmetic on whole tiles, as shorthand for fragments, loops and copies.
 
-A `Tile` is a formula (`ir/formulas.py`), so a whole expression becomes one loop, where it is stored or named. As with a
-scalar `Value`, one that reads memory means what memory held when Python evaluated it: if it is used after a write, it
-is first stored, back where it was made.
+A `Tile` is a formula (`ir/formulas.py`), so a whole expression becomes one loop, where it is stored or named. It still
+behaves as the array that NumPy would have made. When a formula can no longer stand for that array, because the tile is
+written to or memory has changed, it gets a fragment: its home, which is filled back where the tile was made.
 """
 
 from __future__ import annotations
@@ -12,18 +12,18 @@ import builtins
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from tilecore import ir
 from tilecore.errors import TileError
 from tilecore.ir import build, visit
-from tilecore.ir.dtypes import BOOL, FLOAT32, INT32
 from tilecore.ir.formulas import AXES, Formula, Shape, broadcast_shape
 from tilecore.ir.ops import OPS
-from tilecore.language import promotion, subscripts, temporaries, values
-from tilecore.language.builder import current
+from tilecore.language import assigning, folds, promotion, subscripts, temporaries, values
+from tilecore.language.builder import Block, current
 from tilecore.language.products import Product, sum_type
+from tilecore.language.subscripts import Selection
 from tilecore.language.values import Value
 
 P = ParamSpec("P")
@@ -37,9 +37,17 @@ def _binary(operate: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], Cal
     return (lambda a, b: mapped(operate, a, b)), (lambda a, b: mapped(operate, b, a))
 
 
+def _in_place(operate: Callable[[Any, Any], Any]) -> Callable[[Elements, Any], Any]:
+    def method(self: Elements, other: Any) -> Elements:
+        self.update(operate, other)
+        return self
+
+    return method
+
+
 def _reduction(op: str) -> Callable[..., Any]:
-    def method(self: Elements, dim: Any = None, keepdim: bool = False) -> Any:
-        return _reduced(op, self.read(), dim, keepdim)
+    def method(self: Elements, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: Any = 0) -> Any:
+        return result_of(folds.reduced(op, self.read(), axis if dim is None else dim, keepdim or keepdims))
 
     return method
 
@@ -50,10 +58,61 @@ class Elements(values.Several, abc.ABC):
     __array_ufunc__ = None
     __hash__ = object.__hash__
 
+    @property
     @abc.abstractmethod
+    def extents(self) -> Sequence[ir.Expr]: ...
+
+    @abc.abstractmethod
+    def at(self, indices: Sequence[ir.Expr]) -> ir.Expr:
+        """An element at this moment."""
+
+    def place(self, indices: Sequence[ir.Expr]) -> ir.Expr:
+        """The load of an element from where it can be written."""
+        return self.at(indices)
+
     def read(self) -> Formula:
         """Its elements at this moment."""
+        return self._formula(self.select([]), self.at)
 
+    @staticmethod
+    def _formula(picked: Selection, element: Callable[[Sequence[ir.Expr]], ir.Expr]) -> Formula:
+        return Formula(picked.shape, element(picked.indices))
+
+    def select(self, items: list[Any]) -> Selection:
+        picked = subscripts.select(self, self.extents, items)
+        subscripts.require_inside(picked, self.extents, self)
+        return picked
+
+    def pick(self, key: Any) -> Any:
+        """NumPy's subscript: a new tile if it has a tile of indices in it, and otherwise a view."""
+        picked = self.select(items := _items(key))
+        if not picked.shape:
+            return Value(self.at(picked.indices))
+        if not any(isinstance(item, Formula) for item in items):
+            return View(self, picked)
+        return Tile(self._formula(picked, self.at), origin=(self, picked))
+
+    def assign(self, key: Any, value: Any) -> None:
+        places = self._formula(self.select(_items(key)), self.place)
+        if isinstance(value, View) and value.updated == current().epoch and value.read() == places:
+            return
+        if places.shape or isinstance(value, Elements):
+            assigning.store(places, formula_of(value, places.dtype))
+        elif isinstance(place := places.element, ir.Load):
+            current().emit(assigning.overwrite(place, values.expr(value, place.dtype)))
+
+    def update(self, operate: Callable[[Any, Any], Any], other: Any) -> None:
+        """`x += other` and its like."""
+        self.assign(..., operate(self, other))
+        self.updated = current().epoch
+
+    #: The epoch after its last update. `X[a:b] += v` ends by assigning the slice to itself, which is then skipped.
+    updated = -1
+
+    __iadd__, __isub__, __imul__ = builtins.map(_in_place, (operator.add, operator.sub, operator.mul))
+    __itruediv__, __ifloordiv__, __imod__ = builtins.map(_in_place, (operator.truediv, operator.floordiv, operator.mod))
+    __iand__, __ior__, __ixor__ = builtins.map(_in_place, (operator.and_, operator.or_, operator.xor))
+    __ilshift__, __irshift__, __ipow__ = builtins.map(_in_place, (operator.lshift, operator.rshift, operator.pow))
     (__add__, __radd__), (__sub__, __rsub__) = _binary(operator.add), _binary(operator.sub)
     (__mul__, __rmul__), (__truediv__, __rtruediv__) = _binary(operator.mul), _binary(operator.truediv)
     (__floordiv__, __rfloordiv__), (__mod__, __rmod__) = _binary(operator.floordiv), _binary(operator.mod)
@@ -110,89 +169,54 @@ class Elements(values.Several, abc.ABC):
         return Tile(_stored(result, "wrapped") if promotion.holds_narrow_shift(result.element) else result)
 
     @property
-    def T(self) -> Tile:
-        formula = self.read()
-        return Tile(formula.permuted(range(len(formula.shape))[::-1]), is_view=True)
+    def T(self) -> View:
+        shape = self.select([]).shape[::-1]
+        return View(self, Selection(shape, Formula.position(shape)[::-1]))
 
-    def reshape(self, *shape: Any) -> Tile:
+    def reshape(self, *shape: Any) -> View:
         """The same elements in row-major order. One extent may be -1."""
-        formula, given = self.read(), values.extents(shape[0] if len(shape) == 1 else shape)
-        dims, count = [values.integer(extent, "a tile's extent") for extent in given], math.prod(formula.shape)
+        own, given = self.select([]).shape, values.extents(shape[0] if len(shape) == 1 else shape)
+        dims, count = [values.integer(extent, "a tile's extent") for extent in given], math.prod(own)
         wanted = tuple(count // (abs(math.prod(dims)) or 1) if extent == -1 else extent for extent in dims)
         if math.prod(wanted) != count or dims.count(-1) > 1 or min(wanted, default=0) < 1:
-            raise TileError(f"cannot reshape a tile of shape {formula.shape} to {tuple(dims)}")
-        return Tile(formula.reshaped(wanted), is_view=True)
+            raise TileError(f"cannot reshape a tile of shape {own} to {tuple(dims)}")
+        indices = (Formula(own, index).reshaped(wanted).element for index in Formula.position(own))
+        return View(self, Selection(wanted, tuple(indices)))
 
     sum, prod, max, min = builtins.map(_reduction, ("add", "mul", "max", "min"))
     any, all, mean, argmax, argmin = builtins.map(_reduction, ("any", "all", "mean", "argmax", "argmin"))
 
-    def cumsum(self, dim: Any) -> Tile:
-        formula = self.read()
-        (axis,), (working, result) = _axes(formula.shape, [dim]), _sum_types(formula.dtype)
-        return Tile(formula.cast(working).scanned("add", axis, temporaries.emitter(current().here)).cast(result))
+    def cumsum(self, dim: Any = None, *, axis: Any = None) -> Tile:
+        return Tile(folds.running_sums(self.read(), axis if dim is None else dim))
 
 
-class Tile(Elements):
-    """The value of a tile expression. It cannot be written to."""
+class Expression(Elements):
+    """Base of the operands that are neither a buffer nor a slice."""
 
-    def __init__(self, source: Formula | Product | Callable[[], Formula], is_view: bool = False) -> None:
-        builder = current()
-        if isinstance(source, Formula) and len(source.shape) > len(AXES) // 2:
-            raise TileError(f"a tile has at most {len(AXES) // 2} axes, unlike one of shape {source.shape}")
-        self._source, self._epoch, self._position = source, builder.epoch, builder.here
-        #: Whether it only rearranges a buffer's elements, so that a name for it needs no fragment.
-        self.is_view = is_view
-        #: The fragment that it has become by being named.
-        self.home: Elements | None = None
+    shape: Shape
+
+    def __init__(self, shape: Shape) -> None:
+        if len(shape) > len(AXES) // 2:
+            raise TileError(f"a tile has at most {len(AXES) // 2} axes, unlike one of shape {shape}")
 
     @property
-    def product(self) -> Product | None:
-        """The product that it is, if that can still be computed here, into any place."""
-        is_fresh = self.home is None and self._epoch == current().epoch and self.is_of_this_block
-        return self._source if isinstance(self._source, Product) and is_fresh else None
-
-    def read(self) -> Formula:
-        if self.home is not None:
-            return self.home.read()
-        builder, emit = current(), temporaries.emitter(self._position)
-        if not isinstance(self._source, Formula):
-            self._source = self._source.computed(emit) if isinstance(self._source, Product) else self._source()
-        if loads := visit.loads([self._source.element]):
-            may_have_changed = any(load.buffer not in builder.launch.frozen for load in loads)
-            if (may_have_changed and self._epoch != builder.epoch) or not self._position[0].is_open:
-                self._source = Formula.reading(self._source.stored("held", emit))
-        return self._source
+    def extents(self) -> Sequence[ir.Expr]:
+        return build.shape_of(self.shape)
 
     @property
-    def needs_storage(self) -> bool:
-        """Whether a name for it stands for a fragment. Index arithmetic is worked out again wherever it is used."""
-        if isinstance(self._source, Product):
-            return True
-        if not isinstance(self._source, Formula):
-            return False
-        element = self._source.element
-        if self.is_view and isinstance(element, ir.Load):
-            return element.buffer in current().launch.frozen
-        return not element.pure or element.dtype.is_float
+    def dtype(self) -> values.dtype:
+        return values.dtype(self.read().dtype)
 
     def on_chip(self) -> ir.Region:
-        """A temporary that holds it, and is computed each time that control gets here."""
+        """A tile that holds it, as an operand of a tile operation. As a rule it is a temporary, which none may write."""
         builder, formula = current(), self.read()
         if (buffer := formula.whole_buffer) and builder.launch.frozen.get(buffer) is builder.block:
             return build.whole(buffer)
         return formula.stored("tile", temporaries.emitter(builder.here))
 
-    @property
-    def is_of_this_block(self) -> bool:
-        return self._position[0] is current().block
-
-    @property
-    def shape(self) -> Shape:
-        return self._source.shape if isinstance(self._source, Formula | Product) else self.read().shape
-
-    @property
-    def dtype(self) -> values.dtype:
-        return values.dtype((self._source if isinstance(self._source, Formula | Product) else self.read()).dtype)
+    def places(self) -> Formula:
+        """The elements that a copy or an atomic operation writes, when this is its destination."""
+        return Formula.of(self.shape, self.place)
 
     def __repr__(self) -> str:
         return f"a tile of shape {self.shape}"
@@ -200,15 +224,133 @@ class Tile(Elements):
     def __bool__(self) -> bool:
         raise TileError(f"{self} is not a condition; use `.any()`, `.all()`, `&`, `|`, `~` or T.if_then_else")
 
-    def __getitem__(self, key: Any) -> Any:
-        formula, items = self.read(), subscript_items(key)
-        picked = subscripts.select(self, build.shape_of(formula.shape), items)
-        require_inside(picked, formula.shape, self)
-        is_view = self.is_view and not any(isinstance(item, Formula) for item in items)
-        return result_of(Formula(picked.shape, formula.at(picked.indices)), is_view)
+    __getitem__, __setitem__ = Elements.pick, Elements.assign
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        raise TileError(f"{self} is computed where it is used, and cannot be written to; begin with T.zeros or T.full")
+
+class View(Expression):
+    """The elements of another operand, rearranged. It reads and writes that operand."""
+
+    def __init__(self, base: Elements, picked: Selection) -> None:
+        super().__init__(picked.shape)
+        self.shape, self._base, self._indices = picked.shape, base, picked.indices
+        self._scalars = {load: Value(load) for load in visit.loads(picked.indices)}
+
+    def _in_base(self, indices: Sequence[ir.Expr]) -> list[ir.Expr]:
+        held: dict[Any, Any] = {load: scalar.expr for load, scalar in self._scalars.items()}
+        return [Formula(self.shape, visit.substitute(index, held)).at(indices) for index in self._indices]
+
+    def at(self, indices: Sequence[ir.Expr]) -> ir.Expr:
+        return self._base.at(self._in_base(indices))
+
+    def place(self, indices: Sequence[ir.Expr]) -> ir.Expr:
+        return self._base.place(self._in_base(indices))
+
+
+class Tile(Expression):
+    """The value of a tile expression. `origin` is what it was gathered from, if it was."""
+
+    def __init__(
+        self, source: Formula | Product | Callable[[], Formula], origin: tuple[Elements, Selection] | None = None
+    ) -> None:
+        super().__init__(() if callable(source) else source.shape)
+        self._become(source)
+        self._origin = origin
+        self.home: ir.Buffer | None = None
+        #: What its names stand for, once it has one.
+        self.named: Elements | None = None
+        self._read_in: Block | None = None  # the outermost loop, entered since it was made, that has used its formula
+
+    def _become(self, source: Formula | Product | Callable[[], Formula]) -> None:
+        self._source, self._epoch, self._position, self._origin = source, current().epoch, current().here, None
+
+    @property
+    def _is_fresh(self) -> bool:
+        return self.home is None and self._epoch == current().epoch and self._position[0] is current().block
+
+    @property
+    def product(self) -> Product | None:
+        """The product that it is, if that can still be computed here, into any place."""
+        return self._source if isinstance(self._source, Product) and self._is_fresh else None
+
+    def _as_made(self) -> Formula:
+        """The formula that gives its elements where it was made."""
+        if isinstance(self._source, Product):
+            self._source = self._source.computed(temporaries.emitter(self._position))
+        elif callable(self._source):
+            self._source = self._source()
+        return self._source
+
+    @property
+    def is_index_arithmetic(self) -> bool:
+        """Whether it costs less to work out again wherever it is used than to keep."""
+        if isinstance(self._source, Product) or callable(self._source):
+            return False
+        return self._source.element.pure and not self._source.dtype.is_float
+
+    def housed(self) -> ir.Buffer:
+        """Its home, which it gets now if it has none."""
+        if self.home is None:
+            if self._read_in and self._read_in.is_open:
+                raise TileError(
+                    "this loop has already used the tile's first value; "
+                    "make it with T.full before the loop, or work it out from the loop's counter"
+                )
+            formula, frozen = self._as_made(), current().launch.frozen
+            buffer = formula.whole_buffer
+            if buffer is None or frozen.get(buffer) is not self._position[0]:
+                buffer = formula.stored("tile", temporaries.emitter(self._position)).buffer
+            del frozen[buffer]
+            self.home = buffer
+        return self.home
+
+    def read(self) -> Formula:
+        builder, made_in = current(), self._position[0]
+        if self.home is None:
+            formula, loop = self._as_made(), builder.outermost_loop(since=made_in)
+            if self.is_index_arithmetic:
+                self._read_in = loop or self._read_in
+                return formula
+            loads = visit.loads([formula.element])
+            is_stale = self._epoch != builder.epoch and any(load.buffer not in builder.launch.frozen for load in loads)
+            if not (is_stale or loop) and made_in.is_open:
+                return formula
+        return Formula.reading(build.whole(self.housed()))
+
+    def at(self, indices: Sequence[ir.Expr]) -> ir.Expr:
+        return self.read().at(indices)
+
+    def place(self, indices: Sequence[ir.Expr]) -> ir.Expr:
+        return ir.Load(self.housed(), tuple(indices))
+
+    def places(self) -> Formula:
+        if self._origin and self._is_fresh:
+            return self._formula(self._origin[1], self._origin[0].place)
+        if self._origin and self.home is None:
+            raise TileError("memory has changed since these elements were picked; give the value a name first")
+        return super().places()
+
+    def on_chip(self) -> ir.Region:
+        return super().on_chip() if self.home is None else build.whole(self.home)
+
+    def update(self, operate: Callable[[Any, Any], Any], other: Any) -> None:
+        if self.home is None and self._position[0] is current().block:
+            result = operate(self, other).read()
+            if self.home is None:  # nothing has a place yet, so the formula only grows
+                assigning.require_fit(result, self.shape)
+                return self._become(Formula(self.shape, promotion.converted(result.element, self._as_made().dtype)))
+            return self.assign(..., Tile(result))
+        home = build.whole(self.housed())
+        if operate is not operator.add or not assigning.multiply_into(home, product_of(other), clear=False):
+            super().update(operate, other)
+        return None
+
+    @property
+    def shape(self) -> Shape:  # type: ignore[override]
+        return (self._as_made() if callable(self._source) else self._source).shape
+
+    @property
+    def dtype(self) -> values.dtype:
+        return values.dtype((self._as_made() if callable(self._source) else self._source).dtype)
 
 
 class Comparison(Tile):
@@ -222,22 +364,22 @@ class Comparison(Tile):
         return self._truth
 
 
-def subscript_items(key: Any) -> list[Any]:
+def _items(key: Any) -> list[Any]:
     return [item.read() if isinstance(item, Elements) else item for item in (key if isinstance(key, tuple) else (key,))]
 
 
-def require_inside(picked: subscripts.Selection, shape: Shape, what: object) -> None:
-    """Refuse a subscript of an on-chip tile whose first or last element is known to lie outside it."""
-    for corner in ([0] * len(picked.shape), [extent - 1 for extent in picked.shape]):
-        for axis, (index, extent) in enumerate(zip(picked.indices, shape, strict=True)):
-            at = ir.static(Formula(picked.shape, index).at(build.shape_of(corner)))
-            if at is not None and not 0 <= at < extent:
-                raise TileError(f"this subscript reaches {at} on axis {axis} of {what}, whose extent is {extent}")
+def formula_of(value: Any, dtype: ir.DType) -> Formula:
+    """A tile, or a scalar that is to be stored as `dtype`."""
+    return value.read() if isinstance(value, Elements) else Formula((), values.expr(value, dtype))
 
 
-def result_of(formula: Formula, is_view: bool = False) -> Any:
+def product_of(value: Any) -> Product | None:
+    return value.product if isinstance(value, Tile) else None
+
+
+def result_of(formula: Formula) -> Any:
     """A tile or, if it has no axes, a scalar."""
-    return Tile(formula, is_view) if formula.shape else Value(formula.element)
+    return Tile(formula) if formula.shape else Value(formula.element)
 
 
 def _stored(formula: Formula, name: str) -> Formula:
@@ -279,41 +421,3 @@ def on_tiles(function: Callable[P, R]) -> Callable[P, R]:
         return function(*args, **named)
 
     return lifted
-
-
-def _axes(shape: Shape, dims: Any) -> list[int]:
-    given = range(len(shape)) if dims is None else dims if isinstance(dims, tuple | list) else (dims,)
-    axes = [values.integer(dim, "`dim`") for dim in given]
-    if not all(-len(shape) <= axis < len(shape) for axis in axes) or len({a % len(shape) for a in axes}) < len(axes):
-        raise TileError(f"`dim` is {dims}, but the tile has shape {shape}")
-    return sorted((axis % len(shape) for axis in axes), reverse=True)
-
-
-def _sum_types(dtype: ir.DType) -> tuple[ir.DType, ir.DType]:
-    """The type in which elements are summed, and that of the result."""
-    working = dtype if dtype.bits >= 32 else FLOAT32 if dtype.is_float else INT32
-    return working, dtype if dtype.is_float and dtype.bits == 16 else working
-
-
-def _reduced(op: str, formula: Formula, dims: Any, keepdim: bool) -> Any:
-    axes, emit = _axes(formula.shape, dims), temporaries.emitter(current().here)
-    shape = tuple(1 if k in axes else extent for k, extent in enumerate(formula.shape) if keepdim or k not in axes)
-    working, result = _sum_types(formula.dtype)
-    if op in ("argmax", "argmin"):
-        if isinstance(dims, tuple | list):
-            raise TileError(f"{op} takes one `dim`, or none")
-        line, axis = (formula.reshaped((math.prod(formula.shape),)), 0) if dims is None else (formula, axes[0])
-        return result_of(line.position_of_extreme(op[3:], axis, emit).reshaped(shape))
-    if op in ("any", "all"):
-        formula = Formula(formula.shape, values.condition(formula.element))
-        op, working, result = "max" if op == "any" else "min", INT32, BOOL
-    elif op in ("max", "min"):
-        result = formula.dtype
-    elif op == "mean" and not working.is_float:
-        working = result = FLOAT32
-    total = formula.cast(working)
-    for axis in axes:
-        total = total.reduced("add" if op == "mean" else op, axis, emit)
-    if op == "mean":
-        total = Formula(total.shape, build.op("div", total.element, math.prod(formula.shape[k] for k in axes)))
-    return result_of(total.cast(result).reshaped(shape))
