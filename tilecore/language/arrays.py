@@ -304,6 +304,14 @@ def _broadcasts(value: _Place, place: _Place) -> bool:
     return (is_new and source.is_static) or len(source.shape) < len(regions.squeezed(target).shape)
 
 
+def is_broadcast(value: Any, place: Any) -> bool:
+    """Whether the value of a tile expression has another shape than the buffer or the slice that it is meant for."""
+    is_computed = isinstance(value, tiles.Expression) or getattr(getattr(value, "array", value), "follows_numpy", False)
+    if not is_computed or not isinstance(value, tiles.Elements) or not isinstance(place, _Place):
+        return False
+    return [n for n in value.extents if n is not build.ONE] != [n for n in place.extents if n is not build.ONE]
+
+
 def _assign_tile(place: _Place, value: tiles.Elements) -> None:
     target = region(place)
     if assigning.multiply_into(target, tiles.product_of(value), clear=True):

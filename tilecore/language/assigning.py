@@ -79,4 +79,7 @@ def store_to_slice(tile: ir.Region, value: Formula, write: Write = overwrite) ->
         inside = build.all_of(build.lt(place.indices[axis], limit) for axis, limit in limits.items())
         return ir.If(inside, (write(place, element),))
 
+    is_held_by_threads = any(load.buffer.scope is ir.Scope.FRAGMENT for load in visit.loads([value.element]))
+    if is_held_by_threads and None in map(ir.static, extents):  # no layout of a fragment suits a loop of unknown length
+        value = Formula.reading(value.stored("spread", temporaries.emitter(current().here), ir.Scope.SHARED))
     store(places, value, guarded if cut else write, extents)

@@ -10,7 +10,7 @@ import attrs
 from tilecore import ir
 from tilecore.errors import TileError
 from tilecore.ir import build, ops
-from tilecore.language import arrays, copies, elementwise, loops, overlaps, regions, values
+from tilecore.language import arrays, assigning, copies, elementwise, loops, overlaps, regions, tiles, values
 from tilecore.language.arrays import Element
 from tilecore.language.builder import current, emit
 from tilecore.language.regions import show
@@ -34,16 +34,36 @@ def _order(name: str | None) -> _Order:
     return _ORDERS[name]
 
 
-def _target(op: str, dst: Any) -> ir.Region:
-    """The tile that an atomic operation updates."""
-    tile = arrays.region(dst)
-    buffer = tile.buffer
+def _require_type(op: str, buffer: ir.Buffer) -> None:
     if op in ops.OPS and buffer.dtype.kind not in ops.OPS[op].kinds:
         raise TileError(f"`{buffer.name}` holds {buffer.dtype}, which this atomic operation does not take")
+
+
+def _target(op: str, dst: Any) -> ir.Region:
+    """The tile that an atomic operation updates."""
+    _require_type(op, (tile := arrays.region(dst)).buffer)
     return tile
 
 
+def _scatter(op: str, dst: Any, value: Any, order: _Order) -> None:
+    """Combine a value, broadcast, into any elements. An element may be picked several times."""
+
+    def write(place: ir.Load, element: ir.Expr) -> ir.Stmt:
+        _require_type(op, place.buffer)
+        if place.buffer.scope is ir.Scope.FRAGMENT:
+            raise TileError(f"an atomic scatter updates a tensor or a shared tile, unlike `{place.buffer.name}`")
+        return ir.Atomic(op, place.buffer, place.indices, values.expr(element, place.dtype), None, order)
+
+    formula = tiles.formula_of(value, dst.dtype)
+    if isinstance(dst, tiles.Expression):
+        assigning.store(dst.places(), formula, write)
+    else:
+        assigning.store_to_slice(arrays.region(dst), formula, write)
+
+
 def _atomic(op: str, dst: Any, value: Any, memory_order: str | None, return_prev: bool, bulk: bool = False) -> Any:
+    if not return_prev and (isinstance(dst, tiles.Expression) or arrays.is_broadcast(value, dst)):
+        return _scatter(op, dst, value, _order(memory_order))
     order, tile = _order(memory_order), _target(op, dst)
     buffer = tile.buffer
     is_corner = isinstance(value, Element) and bool(value.indices) and not isinstance(dst, Element)

@@ -22,9 +22,8 @@ def paired(src: Any, dst: Any) -> tuple[ir.Region, ir.Region]:
     source, target = arrays.region(src), arrays.region(dst)
     if isinstance(src, Array) and isinstance(dst, Array) and squeezed(source).shape != squeezed(target).shape:
         raise TileError(f"cannot copy {show(source)} to {show(target)}: whole buffers need equal shapes")
-    if isinstance(src, Expression) and not isinstance(dst, Element) and squeezed(target).is_static:
-        if squeezed(source).shape != squeezed(target).shape:
-            raise TileError(f"cannot copy {src} to {show(target)}; assign it to the slice, which broadcasts")
+    if isinstance(src, Expression) and target.is_static and arrays.is_broadcast(src, dst):
+        raise TileError(f"cannot copy {src} to {show(target)}; assign it to the slice, which broadcasts")
     if isinstance(src, Element):
         source = regions.from_origin(source, target)
     elif isinstance(dst, Element):

@@ -16,6 +16,7 @@ from tilecore.language.builder import Builder, Kind, current, emit, tracing
 from tilecore.language.limits import MAX_NESTING
 from tilecore.language.names import Names
 from tilecore.language.scopes import Rewritten
+from tilecore.language.tiles import Expression
 from tilecore.language.values import Value
 
 
@@ -65,7 +66,8 @@ class Frame(Names):
             dtype = annotation()
         except NameError:
             return value
-        is_cast = isinstance(dtype, ir.DType) and values.is_scalar(value) and not self.declares(value)
+        is_value = isinstance(value, Expression) or (values.is_scalar(value) and not self.declares(value))
+        is_cast = isinstance(dtype, ir.DType) and is_value
         return values.cast(value, dtype) if is_cast else value
 
     def declare(self, name: str, annotation: control.Thunk) -> None:

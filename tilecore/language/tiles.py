@@ -208,7 +208,7 @@ class Expression(Elements):
         return values.dtype(self.read().dtype)
 
     def on_chip(self) -> ir.Region:
-        """A tile that holds it, as an operand of a tile operation. As a rule it is a temporary, which none may write."""
+        """A tile that holds it, as an operand of a tile operation. As a rule it is a read-only temporary."""
         builder, formula = current(), self.read()
         if (buffer := formula.whole_buffer) and builder.launch.frozen.get(buffer) is builder.block:
             return build.whole(buffer)

@@ -19,7 +19,6 @@ def fragment(*shape):
 MISTAKES = {
     "has 1 axes, but is indexed by 2": lambda X: X[0, 0],
     "must be an integer": lambda X: X[0.5],
-    "cannot have a step": lambda X: X[::2],
     "outside a slice of `X`": lambda X: X[2:4][2],
     "cannot iterate": lambda X: list(X),
     "use `//`": lambda X: X[0] / X[1],

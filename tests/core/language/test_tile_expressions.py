@@ -22,7 +22,7 @@ class Plain(np.ndarray):
         if name not in ("sum", "prod", "max", "min", "argmax", "argmin", "mean", "any", "all"):
             return method
         method = getattr(np.asarray(self), name)
-        return lambda dim=None, keepdim=False: plain(method(dim, keepdims=keepdim))
+        return lambda axis=None, keepdim=False, keepdims=False: plain(method(axis, keepdims=keepdim or keepdims))
 
 
 def plain(array):
@@ -42,6 +42,7 @@ NUMPY = types.SimpleNamespace(
     copy=lambda src, dst: np.copyto(dst, src, "unsafe"),
     macro=lambda function: function,
     serial=range,
+    int32=None,
 )
 
 
@@ -149,8 +150,47 @@ def stores(T, X, Y, n):
     Y[0:2, 10:] = peak
 
 
+def identities(T, X, Y, n):
+    def add(total, x):
+        total += x
+
+    totals, state = [X * w for w in (1, 2)], {"peak": X.max(0)}
+    doubled, turned = [totals[0] * 2, state["peak"] + 1], [totals[1].T]
+    add(totals[0], Y)
+    for k in T.serial(n):
+        for total in totals:
+            total += doubled[0] + doubled[1]
+        state["peak"][:] = T.max(state["peak"] - 1, Y[k, :])
+        if k == 1:
+            turned[0][3, :] -= 5
+    Y[:] = totals[0] - totals[1] + state["peak"] + turned[0].T
+
+
+def views(T, X, Y, n):
+    x, start = X * 2, X[0, 0].astype("int32") % 3
+    flat, turned, odd, row = x.reshape(-1), x.T, Y[:, 1::2], Y[None, start, :]
+    X[0, 0:1] += 1
+    x += 1
+    flat[::7] = 0
+    turned[2, :] *= 3
+    turned[4, 5] = 9
+    odd += x[:, ::2]
+    row -= x[1]
+    Y[::-1, :] += x + turned.T + flat.reshape(6, 20).sum(axis=0, keepdims=True)
+
+
+def indices_in_place(T, X, Y, n):
+    rows = T.arange(3)
+    alias, before = rows, rows + 0
+    rows += 2
+    if n > 1:
+        rows[0] = 5
+    whole: T.int32 = X * 2.0
+    Y[alias, :] = whole[before, :]
+
+
 BODIES = [arithmetic, comparisons, integers, reductions, positions, overlapping, moments, loops, gathers, scatters]
-BODIES += [subscripts, choices, products, stores]
+BODIES += [subscripts, choices, products, stores, identities, views, indices_in_place]
 
 
 def program(body, threads=64, dtype="float32"):
@@ -213,6 +253,42 @@ def test_slices_and_gathers_are_masked_by_their_tensor(machine):
     same(got, np.stack([x[0] + 1, x[1] + 1, 0 * x[0], 1 + 0 * x[0], x[1] + 1, x[3] + 1]))
 
 
+@pytest.mark.parametrize("n", [0, 2, 6])
+def test_a_slice_of_run_time_length_is_broadcast_to_and_updated(n, machine):
+    def body(T, X, Y, n):
+        Y[0:n, 0:8] = X[0, 0:8] * 2
+        Y[0:n, 8:12] = X.sum(1, keepdim=True)
+        Y[0:n, 0:n] += 3
+        Y[0:n, :] -= +X
+
+    x = ints(SHAPE, "float32")
+    _, got, _ = machine.run(program(body), x, want := np.zeros_like(x), n)
+    want = np.zeros_like(want)
+    want[:n, :8], want[:n, 8:12] = x[0, :8] * 2, x.sum(1, keepdims=True)[:n]
+    want[:n, :n] += 3
+    want[:n] -= x[:n]
+    same(got, want)
+
+
+def test_copies_and_atomics_scatter_and_broadcast(machine):
+    def body(T, X, Y, n):
+        rows = T.arange(6) // n
+        T.copy(X[0:2, :], Y[T.arange(2) + 4, :])
+        T.fill(Y[2, ::2], 7)
+        T.atomic_add(Y[rows, :], X)
+        T.atomic_add(Y[:, 0:4], X.max(1, keepdim=True))
+        whole: T.int32 = X[3, :] / 2
+        T.atomic_add(Y[3, :], whole)
+
+    x = ints(SHAPE, "float32")
+    _, got, _ = machine.run(program(body), x, np.zeros_like(x), 3)
+    want = np.zeros_like(x)
+    want[4:], want[2, ::2], want[3] = x[:2], 7, np.trunc(x[3] / 2)
+    np.add.at(want, np.arange(6) // 3, x)
+    want[:, :4] += x.max(1, keepdims=True)
+    same(got, want)
+
+
 def test_it_mixes_with_loops_and_tile_operations(machine):
     def body(T, X, Y, n):
         shared, peak, ramp = T.alloc_shared(SHAPE, "float32"), T.alloc_fragment(6, "float32"), T.arange(20) * n
@@ -241,6 +317,13 @@ def carried(T, X, Y, n):
     total = T.zeros(20)
     for k in range(n):
         total = total + X[k, :]
+
+
+def advanced(T, X, Y, n):
+    rows = T.arange(2)
+    for _ in range(n):
+        Y[rows, :] = 1
+        rows += 2
 
 
 def in_parallel(T, X, Y, n):
@@ -272,9 +355,9 @@ MISTAKES = [
     (lambda T, X, Y, n: (X * 2)[6, :], "reaches 6 on axis 0"),
     (lambda T, X, Y, n: X.reshape(7, -1), r"cannot reshape a tile of shape \(6, 20\)"),
     (lambda T, X, Y, n: max(X * 2, X), "is not a condition"),
-    (lambda T, X, Y, n: T.copy(X[0, :], T.arange(20)), "would write to a computed tile"),
-    (lambda T, X, Y, n: T.atomic_add(Y[T.arange(6), :], X), "would write to a computed tile"),
-    (lambda T, X, Y, n: T.arange(20).__setitem__(0, 1), "cannot be written to"),
+    (lambda T, X, Y, n: T.reduce_max(X * 2, Y[T.arange(6), 0]), "would write to a computed tile"),
+    (lambda T, X, Y, n: T.copy(X.sum(1, keepdim=True), Y), "assign it to the slice, which broadcasts"),
+    (advanced, "has already used the tile's first value"),
     (lambda T, X, Y, n: T.alloc_local(4, "float32") * 2, "each thread's own"),
     (lambda T, X, Y, n: (T.arange(1 << 12)[:, None] * T.arange(1 << 12)).sum(), "holds at most"),
     (carried, r"write `total\[:\] = ...`"),
