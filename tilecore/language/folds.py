@@ -9,7 +9,7 @@ from tilecore import ir
 from tilecore.errors import TileError
 from tilecore.ir import build
 from tilecore.ir.dtypes import BOOL, FLOAT32, INT32
-from tilecore.ir.formulas import Formula, Shape
+from tilecore.ir.formulas import Formula, Shape, new_tile
 from tilecore.language import temporaries, values
 from tilecore.language.builder import current
 
@@ -36,7 +36,9 @@ def reduced(op: str, formula: Formula, dims: Any, keepdim: bool) -> Formula:
         if isinstance(dims, tuple | list):
             raise TileError(f"{op} takes one `dim`, or none")
         line, axis = (formula.reshaped((math.prod(formula.shape),)), 0) if dims is None else (formula, axes[0])
-        return line.position_of_extreme(op[3:], axis, emit).reshaped(shape)
+        source, rest = line.on_chip(emit), line.shape[:axis] + line.shape[axis + 1 :]
+        emit(ir.ArgReduce("max" if op == "argmax" else "min", source, found := new_tile(op, rest, INT32, emit), axis))
+        return Formula.reading(found).reshaped(shape)
     if op in ("any", "all"):
         formula = Formula(formula.shape, values.condition(formula.element))
         op, working, result = "max" if op == "any" else "min", INT32, BOOL
