@@ -86,7 +86,7 @@ def prints(X, tx):
         (fills_l1, "big = T.alloc_shared", "1048576 bytes of L1 (big 1048576), and ascend:a2 has 524288", "smaller"),
         (fills_the_stack, "long = T.alloc_local", "has 16384", "smaller"),
         (atomic_maximum, "T.atomic_max", "PTO only adds", "a second T.Kernel"),
-        (swaps, "T.atomic_cas"),
+        (swaps, "T.atomic_cas", "no such instruction", "one block"),
         (has_roles, "T.fill", "no threads", "threads=1"),
         (loops_apart, "for k in", "no threads", "T.Parallel"),
         (prints, "T.print", "cannot run T.print", '"interp"'),

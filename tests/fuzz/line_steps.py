@@ -1,6 +1,6 @@
 """Steps that sort, search, combine by a function of the program's, work on run-time lengths, and swap atomically."""
 
-from .transfers import load, obtain, parallel
+from .transfers import INDICES, load, obtain, parallel
 from .writer import SMALL, NoRoom
 
 #: Associative functions, which keep within their operands' bound. `{}` is a run-time scalar.
@@ -81,7 +81,7 @@ def by_name(w):
     tile.base = tile.bound = max(src.bound, 1) * (src.shape[axis] if kind == "sum" else 1)
     if kind == "prod":
         with parallel(w, tile.shape):
-            element = tile.at(*"ijk"[: len(tile.shape)])
+            element = tile.at(*INDICES[: len(tile.shape)])
             w.emit(f"{element} = -1 if {element} < 0 else 1")
     if w.chance(0.5):
         w.emit(f"T.cum{kind}({tile.name}{_prefix(w, tile, axis)}, dim={axis}, reverse={w.chance(0.4)})")
@@ -131,7 +131,7 @@ def swaps(w):
     tile.base = tile.bound = 100
     if tile.scope == "fragment" and w.chance(0.7):
         raise NoRoom
-    at, bits = "ijk"[: len(src.shape)], w.output(3)
+    at, bits = INDICES[: len(src.shape)], w.output(3)
     with parallel(w, src.shape):
         swap = w.pick([f"cas({tile.at(*at)}, {w.number(0, 2)}, ", f"exchange({tile.at(*at)}, "])
         w.emit(f"{old.at(*at)} = T.atomic_{swap}{at[-1]} % 7)")
