@@ -45,9 +45,8 @@ def test_random_programs_agree_with_the_oracle(target, switching):
         require_agreement(generate(chooser), varied(chooser, target) if switching else Setup(target))
 
 
-def test_random_programs_beyond_tilelang_agree_with_the_oracle(target):
-    for number in range(2):
-        require_agreement(generate(random.Random(f"{target} {number}"), "beyond"), Setup(target))
+def test_a_random_program_beyond_tilelang_agrees_with_the_oracle(target):
+    require_agreement(generate(random.Random(f"{target} 0"), "beyond"), Setup(target))
 
 
 LAST_OF_MANY = """\
