@@ -22,6 +22,7 @@ from tilecore_cuda.prepare.hoist_assertions import HoistAssertions
 from tilecore_cuda.prepare.join_copies import JoinCopies
 from tilecore_cuda.prepare.join_roles import JoinRoles
 from tilecore_cuda.prepare.orient_products import OrientProducts
+from tilecore_cuda.prepare.pad_products import PadProducts
 from tilecore_cuda.prepare.regroup_tiles import RegroupTiles
 from tilecore_cuda.prepare.settle_async import SettleAsync
 from tilecore_cuda.prepare.stage_inputs import StageInputs
@@ -45,7 +46,7 @@ from tilecore_passes.transforms.pipeline_loads import PipelineLoads
 def passes_for(chip: Chip) -> tuple[Pass, ...]:
     return (
         *(HoistAssertions(), JoinCopies(), StageInputs(), OrientProducts(), RegroupTiles(), WidenBlocks()),
-        *(BypassStaging(), ChooseSwizzles(), SettleAsync(), JoinRoles()),
+        *(PadProducts(), BypassStaging(), ChooseSwizzles(), SettleAsync(), JoinRoles()),
         *(PlanSchedule(), StageOutputs(), SplitK(), TrimTails(), PairBlocks(), PersistBlocks(), OrderBlocks()),
         *(SpecializeWarps(), PipelineLoads(chip.shared_bytes), OverlapProducts(), DeferStores(), QueueTiles()),
         *(LowerSplits(), BalanceRegisters(), MergeSharedMemory(chip.shared_bytes, SLOT_BYTES), PlaceFences()),

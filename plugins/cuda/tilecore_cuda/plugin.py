@@ -25,7 +25,7 @@ _KEPT = ("LineComposite",)
 _PASSES = (
     "sanitize", *CANONICAL_PASSES,
     "hoist-assertions", "join-copies", "stage-inputs", "orient-products", "regroup-tiles", "widen-blocks",
-    "find-roles", "privatize-fragments", "expand-operations", "split-by-alignment",
+    "pad-products", "find-roles", "privatize-fragments", "expand-operations", "split-by-alignment",
     "infer-layouts", "bypass-staging", "choose-swizzles", "settle-async", "join-roles",
     "split-masks", "fold-clears",
     "plan-schedule", "stage-outputs", "split-k", "trim-tails", "pair-blocks", "persist-blocks", "order-blocks",

@@ -80,7 +80,7 @@ def test_the_first_operand_may_be_in_registers(hopper, dtype):
         (64, 576, 256, "FullCol", "uses wgmma"),
         (16, 64, 128, "Square", "multiple of 64 rows"),
         (48, 24, 96, "FullRow", "uses mma.sync"),
-        (7, 5, 128, "Square", "does not use tensor cores"),
+        (7, 5, 128, "Square", "uses mma.sync"),
         (32, 32, 48, "Square", "does not use tensor cores"),
     ],
 )
