@@ -90,6 +90,12 @@ ClusterKernel = Kernel
 Serial, Unroll, Vectorized = serial, unroll, vectorized
 cdiv, fabs, symbolic = ceildiv, abs, dynamic
 
+#: Names that plugins were once free to add. A plugin that does so keeps its own.
+_YIELDING = {name: globals().pop(name) for name in (
+    "arange", "atomic_and", "atomic_cas", "atomic_exchange", "atomic_xor", "cummin", "cumprod", "full", "reduce_argmax",
+    "reduce_argmin", "reduce_prod", "scan", "sort", "topk", "zeros",
+)}  # fmt: skip
+
 
 def __getattr__(name: str) -> _Any:
     if name.startswith("__") and name.endswith("__"):
@@ -97,6 +103,8 @@ def __getattr__(name: str) -> _Any:
     from tilecore.plugins import intrinsics, registry, suggest
 
     if name not in intrinsics():
+        if name in _YIELDING:
+            return _YIELDING[name]
         nearest = suggest(name, {*__all__, *intrinsics()})
         raise AttributeError(f"the language has no `T.{name}`, and no plugin adds it.{nearest}{registry().excuses()}")
     return intrinsics()[name]

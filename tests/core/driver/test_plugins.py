@@ -93,6 +93,13 @@ def test_only_the_contested_intrinsic_is_refused(site):
         plugins.intrinsics()["both"]
 
 
+def test_a_plugin_keeps_a_name_that_the_language_has_since_gained(site):
+    import tilecore.language as T
+
+    site.install("one", "@tilecore.hookimpl\ndef tilecore_intrinsics(): return dict(sort='theirs')")
+    assert T.sort == "theirs" and T.topk.__module__ == "tilecore.language.sorting"
+
+
 def test_the_order_of_installation_changes_nothing(site, monkeypatch):
     for name in ("one", "two"):
         site.install(name, f"@tilecore.hookimpl\ndef tilecore_cache_key(ctx): return dict(field='{name}')")

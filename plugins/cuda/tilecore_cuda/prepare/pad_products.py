@@ -83,8 +83,8 @@ def _fitted(gemm: Gemm, ctx: PassContext) -> tuple[tuple[int, int, int], tuple[D
     if FLOAT32 in own or 0 in gemm.mnk or gemm.c.buffer.root in (gemm.a.buffer.root, gemm.b.buffer.root):
         return None
     for types in (own, *((each, each) for each, held in _HOLDS.items() if a in held and b in held)):
-        tiles = (new_tile("", tile.dims, t, lambda _: None) for tile, t in zip((gemm.a, gemm.b), types, strict=True))
-        if taken := operand_types(attrs.evolve(gemm, **dict(zip("ab", tiles, strict=True))), ctx):
+        left, right = (new_tile("", x.dims, t, lambda _: None) for x, t in zip((gemm.a, gemm.b), types, strict=True))
+        if taken := operand_types(attrs.evolve(gemm, a=left, b=right), ctx):
             units = _ROWS, _COLUMNS, STEP_BITS // taken[0].bits
             m, n, k = (-(-extent // unit) * unit for extent, unit in zip(gemm.mnk, units, strict=True))
             return None if ((m, n, k), types) == (gemm.mnk, own) else ((m, n, k), types)

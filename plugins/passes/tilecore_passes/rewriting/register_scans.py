@@ -39,7 +39,7 @@ from tilecore_passes.rewriting.loops import unrolled
 
 __all__ = ["scan_in_registers"]
 
-_MOST_REGISTERS, _LONGEST_RUN = 128, 8
+_MOST_REGISTERS, _LONGEST_RUN = 128, 4
 #: This many threads stand side by side at least, so that they fill whole lines of memory.
 _FEWEST_THREADS = 8
 
