@@ -29,6 +29,8 @@ def pointed_at(stmt: Stmt) -> set[Buffer]:
     regions = [effect.region for effect in stmt.effects()]
     if isinstance(stmt, Let | Store | Atomic) or None in regions:
         return taken
+    if not regions and not visit.bound(stmt):  # a hint, such as a prefetch
+        return set()
     return taken - {region.buffer.root for region in regions if region}
 
 

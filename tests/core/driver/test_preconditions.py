@@ -169,6 +169,16 @@ def strided(shape, strides):
     return np.lib.stride_tricks.as_strided(np.zeros(64, "int32"), shape, [4 * step for step in strides])
 
 
+def test_a_prefetch_does_not_make_a_tensor_a_written_one():
+    from tilecore import building, ir
+    from tilecore_cpu.nodes import Prefetch
+
+    tensor = ir.Buffer("X", ir.build.shape_of([8]), ir.dtypes.FLOAT32, ir.Scope.GLOBAL)
+    address = ir.Address(tensor, (ir.build.ZERO,))
+    assert building.pointed_at(Prefetch(address)) == set()
+    assert building.pointed_at(ir.Let(ir.Var("p", address.dtype), address)) == {tensor}
+
+
 def test_a_written_tensor_may_not_overlap_itself(machine):
     @T.prim_func
     def main(X: T.StridedTensor((8,), (m,), "int32"), Y: T.StridedTensor((8,), (stride,), "int32")):
