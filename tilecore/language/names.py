@@ -94,7 +94,7 @@ def _shorten_history(latest: _Binding) -> None:
 
 def _refusal(name: str, rebound: Loc, where: str, value: Any) -> TileError:
     remedy = f"declare `{name} = T.alloc_var(dtype, init)` before the branch or loop"
-    if isinstance(value, Array | Expression):
+    if isinstance(value, Expression) or (isinstance(value, Array) and value.follows_numpy):
         remedy = f"make it with T.zeros or T.full before the branch or loop, and write `{name}[:] = ...` there"
     return TileError(
         f"`{name}` is assigned at line {rebound.line}, {where}. A plain name cannot carry a value across run-time "

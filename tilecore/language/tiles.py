@@ -222,7 +222,9 @@ class Expression(Elements):
         return f"a tile of shape {self.shape}"
 
     def __bool__(self) -> bool:
-        raise TileError(f"{self} is not a condition; use `.any()`, `.all()`, `&`, `|`, `~` or T.if_then_else")
+        raise TileError(
+            f"{self} is not a condition; index it, or use `.any()`, `.all()`, `&`, `|`, `~` or T.if_then_else"
+        )
 
     __getitem__, __setitem__ = Elements.pick, Elements.assign
 

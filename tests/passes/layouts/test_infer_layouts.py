@@ -114,9 +114,9 @@ def test_a_pinned_layout_is_kept_and_followed():
 @pytest.mark.parametrize("columns", [16, 5])
 def test_a_gemm_that_suits_no_tensor_core_becomes_loops(columns):
     @T.prim_func
-    def main(A: T.Tensor((16, 16), "float16"), C: T.Tensor((16, columns), "float32")):
+    def main(A: T.Tensor((16, 16), "float32"), C: T.Tensor((16, columns), "float32")):
         with T.Kernel(1, threads=32):
-            a, c = T.alloc_shared((16, 16), "float16"), T.alloc_fragment((16, columns), "float32")
+            a, c = T.alloc_shared((16, 16), "float32"), T.alloc_fragment((16, columns), "float32")
             T.copy(A, a)
             T.gemm(a, a[:, 0:columns], c, clear_accum=True)
             T.copy(c, C)
