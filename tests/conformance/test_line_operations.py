@@ -41,6 +41,27 @@ def along(shape, dim, *extent):
     return (*shape[:dim], *extent, *shape[dim + 1 :]) or (1,)
 
 
+@pytest.mark.parametrize(("width", "dtype"), [(5, "float32"), (40, "float32"), (200, "float16")])
+def test_a_scan_keeps_the_nan_and_the_minus_zero_that_begin_a_line(machine, width, dtype):
+    @T.prim_func
+    def main(X: T.Tensor((2, width), dtype), Y: T.Tensor((4, 2, width), dtype), n: T.int32):
+        with T.Kernel(1, threads=128):
+            x = [T.full((2, width), X) for _ in range(4)]
+            T.cummax(x[0], dim=1)
+            T.cummin(x[1], dim=1, reverse=True)
+            T.cumsum(x[2], dim=1)
+            T.cummax(x[3][:, 0:n], dim=1, reverse=True)
+            for k, each in enumerate(x):
+                Y[k, :, :] = each
+
+    x = np.full((2, width), np.nan, dtype)
+    x[0, 2], x[1] = 3, -0.0
+    _, got, _ = machine.run(main, x, np.zeros((4, 2, width), dtype), width - 1)
+    backwards = [fold.accumulate(x[:, ::-1], 1)[:, ::-1] for fold in (np.fmin, np.fmax)]
+    same(got, np.stack([np.fmax.accumulate(x, 1), backwards[0], x.cumsum(1), backwards[1]]))
+    assert np.signbit(got[:, 1]).all()
+
+
 @pytest.mark.parametrize(
     ("shape", "dim", "dtype", "threads", "scope", "descending"),
     [

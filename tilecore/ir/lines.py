@@ -6,6 +6,7 @@ buffer, under a condition.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
@@ -13,12 +14,12 @@ import attrs
 
 from tilecore.ir import build, elements
 from tilecore.ir.dtypes import DType
-from tilecore.ir.expr import Buffer, Expr, Region, Scope, static
+from tilecore.ir.expr import Buffer, Const, Expr, Region, Scope, static
 from tilecore.ir.layout import Layout
 from tilecore.ir.stmt import Body, If, Stmt
 from tilecore.ir.tiles import Composite, Parallel
 
-__all__ = ["LineComposite", "Position", "bounds", "inside", "loop", "replaced", "scratch", "when", "without"]
+__all__ = ["LineComposite", "Position", "bounds", "inside", "loop", "neutral", "replaced", "scratch", "when", "without"]
 
 T = TypeVar("T")
 Position = tuple[Expr, ...]
@@ -38,6 +39,12 @@ def replaced(items: Sequence[T], axis: int, item: T) -> tuple[T, ...]:
 
 def without(items: Sequence[T], axis: int) -> tuple[T, ...]:
     return (*items[:axis], *items[axis + 1 :])
+
+
+def neutral(combiner: str, dtype: DType) -> Const:
+    """What pads a line. Unlike a reduction's starting value, it leaves even NaN and minus zero as they are."""
+    exact = {"add": -0.0, "min": math.nan, "max": math.nan} if dtype.is_float and dtype.bits >= 8 else {}
+    return build.const(exact[combiner], dtype) if combiner in exact else build.identity(combiner, dtype)
 
 
 def bounds(tile: Region) -> tuple[int, ...]:

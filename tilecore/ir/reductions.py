@@ -11,7 +11,7 @@ from tilecore.ir import build
 from tilecore.ir.dtypes import FLOAT32, INT32, DType
 from tilecore.ir.elements import load, store
 from tilecore.ir.expr import Expr, Region, Scope
-from tilecore.ir.lines import Position, bounds, inside, loop, scratch, when, without
+from tilecore.ir.lines import Position, bounds, inside, loop, neutral, scratch, when, without
 from tilecore.ir.stmt import Alloc, Atomic, Body, Effect, reads, writes
 from tilecore.ir.tiles import Composite, Fill, Scan
 
@@ -120,7 +120,7 @@ class RaggedScan(Composite):
 
     def expand(self) -> Body:
         src, dst, dtype, dims = self.src, self.dst, self.dst.buffer.dtype, bounds(self.src)
-        held, identity = scratch(dst, "padded", dims, Scope.FRAGMENT), build.identity(self.op, dtype)
+        held, identity = scratch(dst, "padded", dims, Scope.FRAGMENT), neutral(self.op, dtype)
 
         def pad(at: Position) -> Body:
             return (store(held, at, build.select(inside(src, at), build.cast(load(src, at), dtype), identity)),)

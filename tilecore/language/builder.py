@@ -91,6 +91,8 @@ class OpenLaunch:
     paddings: dict[ir.Buffer, ir.Expr | None] = attrs.Factory(dict)
     #: The temporaries of tile expressions, which nothing else may write, and the block that computes each.
     frozen: dict[ir.Buffer, Block] = attrs.Factory(dict)
+    #: For a temporary that stands in for a view or a computed tile, what stores it there again.
+    stand_ins: dict[ir.Buffer, Callable[[], None]] = attrs.Factory(dict)
     #: What intrinsics remember from one call to the next, each under a key of its own.
     memory: dict[object, Any] = attrs.Factory(dict)
 
@@ -268,7 +270,7 @@ class Builder:
             raise TileError("this must stand inside a `with T.Kernel(...)` block")
         if stmt.collective and not visit.bodies(stmt):
             stmt = self.with_operands_read(stmt, overlaps.overwritten_operands(stmt, self.launch.made))
-        operands = visit.operands(stmt)
+        operands, write_backs = visit.operands(stmt), self._written_stand_ins(stmt)
         self.require_visible(*operands)
         if not visit.bodies(stmt):  # a branch's or a loop's operands were read before its body
             self.require_final(operands, self.loc)
@@ -279,6 +281,18 @@ class Builder:
             self.declare(*(var for var in visit.bound(stmt) if var not in self._homes))
         self.epoch += not isinstance(stmt, ir.Let | ir.Assume)
         self.equalities.note(stmt)
+        for write_back in write_backs:
+            write_back()
+
+    def _written_stand_ins(self, stmt: ir.Stmt) -> list[Callable[[], None]]:
+        """Let a tile operation write to the temporaries that stand in for its operands."""
+        if not isinstance(stmt, ir.Composite | ir.Gemm | ir.Reduce | ir.Scan) or not self.launch.stand_ins:
+            return []
+        written = (each.region.buffer for each in stmt.effects() if each.region and each.mode is not ir.Mode.READ)
+        found = [buffer for buffer in dict.fromkeys(written) if buffer in self.launch.stand_ins]
+        for buffer in found:
+            self.launch.frozen.pop(buffer, None)
+        return [self.launch.stand_ins[buffer] for buffer in found]
 
     def require_writable(self, *stmts: ir.Stmt) -> None:
         frozen = self.open_launch.frozen if self.open_launch else ()

@@ -208,11 +208,10 @@ class Expression(Elements):
         return values.dtype(self.read().dtype)
 
     def on_chip(self) -> ir.Region:
-        """A tile that holds it, as an operand of a tile operation. As a rule it is a read-only temporary."""
-        builder, formula = current(), self.read()
-        if (buffer := formula.whole_buffer) and builder.launch.frozen.get(buffer) is builder.block:
-            return build.whole(buffer)
-        return formula.stored("tile", temporaries.emitter(builder.here))
+        """A tile that holds it, as an operand of a tile operation. What that writes there is stored back."""
+        tile = self.read().stored("tile", temporaries.emitter(current().here))
+        current().launch.stand_ins[tile.buffer] = lambda: assigning.store(self.places(), Formula.reading(tile))
+        return tile
 
     def places(self) -> Formula:
         """The elements that a copy or an atomic operation writes, when this is its destination."""
@@ -332,7 +331,13 @@ class Tile(Expression):
         return super().places()
 
     def on_chip(self) -> ir.Region:
-        return super().on_chip() if self.home is None else build.whole(self.home)
+        if self.home is None and not self.is_index_arithmetic and not self._origin:
+            self.housed()
+        if self.home is not None:
+            return build.whole(self.home)
+        if self._origin:  # writing to it could mean a scatter as well as a change of the copy, so it stays read-only
+            return self.read().stored("tile", temporaries.emitter(current().here))
+        return super().on_chip()
 
     def update(self, operate: Callable[[Any, Any], Any], other: Any) -> None:
         if self.home is None and self._position[0] is current().block:

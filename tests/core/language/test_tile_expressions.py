@@ -289,6 +289,24 @@ def test_copies_and_atomics_scatter_and_broadcast(machine):
     same(got, want)
 
 
+def test_tile_operations_write_through_views_and_containers(machine):
+    def body(T, X, Y, n):
+        x, held, order = X * 2, (X + 1, X * 1), T.arange(20) * 7 % 20
+        T.sort(x[:, ::2])
+        T.cumsum(x.T, dim=1)
+        T.sort(order, descending=True)
+        for _ in range(n):
+            T.cumsum(held[0], dim=0)
+        T.reduce_max(X * 1, held[1].T[0], dim=1)
+        Y[:] = x + order + held[0] + held[1]
+
+    x = ints(SHAPE, "float32")
+    _, got, _ = machine.run(program(body), x, np.zeros_like(x), 2)
+    doubled, peaks = x * 2, x.copy()
+    doubled[:, ::2], peaks[:, 0] = np.sort(doubled[:, ::2]), x.max(1)
+    same(got, doubled.cumsum(0) + np.arange(20)[::-1] + (x + 1).cumsum(0).cumsum(0) + peaks)
+
+
 def test_it_mixes_with_loops_and_tile_operations(machine):
     def body(T, X, Y, n):
         shared, peak, ramp = T.alloc_shared(SHAPE, "float32"), T.alloc_fragment(6, "float32"), T.arange(20) * n

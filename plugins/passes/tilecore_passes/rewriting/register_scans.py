@@ -34,6 +34,7 @@ from tilecore.ir import (
     build,
     elements,
 )
+from tilecore.ir.lines import neutral
 from tilecore_passes.analysis.addresses import VECTOR_BITS
 from tilecore_passes.rewriting.loops import unrolled
 
@@ -80,7 +81,7 @@ def scan_in_registers(scan: Scan, launch: Launch, group: ThreadGroup) -> Body | 
         Alloc(tile.buffer),
         Alloc(held),
         Copy(scan.src, tile),
-        unrolled("register", count, lambda at: (Store(held, (at,), build.identity(scan.op, dtype)),)),
+        unrolled("register", count, lambda at: (Store(held, (at,), neutral(scan.op, dtype)),)),
         Parallel(i, tile.shape, (Store(held, (layout.register_of(i),), elements.load(tile, i)),), layout),
         *_Scanner(scan, held, shares, build.sub(launch.thread, group.first), together).code(),
         Parallel(j, tile.shape, (elements.store(tile, j, Load(held, (layout.register_of(j),))),), layout),
@@ -92,7 +93,7 @@ class _Scanner:
     """Per-thread code that scans the runs in `held`. Runs, warps and lanes are numbered in the scan's direction."""
 
     def __init__(self, scan: Scan, held: Buffer, shares: _Shares, rank: Expr, together: int) -> None:
-        self.scan, self.held, self.shares, self.identity = scan, held, shares, build.identity(scan.op, held.dtype)
+        self.scan, self.held, self.shares, self.identity = scan, held, shares, neutral(scan.op, held.dtype)
         self.lanes, self.warps = min(shares.threads, WARP), max(shares.threads // WARP, 1)
         self.row = build.floordiv(rank, shares.threads)
         self.lane = self.directed(build.floormod(rank, self.lanes), self.lanes)

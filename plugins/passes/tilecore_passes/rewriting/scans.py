@@ -7,6 +7,7 @@ import math
 from tilecore.analysis import ThreadGroup
 from tilecore.ir import WARP, Body, Buffer, Expr, For, If, Let, Load, Scope, Shuffle, Stmt, Store, Var, build
 from tilecore.ir.dtypes import INT32
+from tilecore.ir.lines import neutral
 
 __all__ = ["scan_in_place"]
 
@@ -23,7 +24,7 @@ def scan_in_place(op: str, tile: Buffer, axis: int, reverse: bool, thread: Var, 
     outer = build.unflatten(line, others)
     indices = (*outer[:axis], build.sub(length - 1, step) if reverse else step, *outer[axis:])
     inside = build.all_of([build.lt(line, lines), build.lt(step, length)])
-    carry, identity = Buffer("carry", (), tile.dtype, Scope.LOCAL), build.identity(op, tile.dtype)
+    carry, identity = Buffer("carry", (), tile.dtype, Scope.LOCAL), neutral(op, tile.dtype)
     body: list[Stmt] = []
 
     def bind(value: Expr) -> Var:
