@@ -41,6 +41,20 @@ def along(shape, dim, *extent):
     return (*shape[:dim], *extent, *shape[dim + 1 :]) or (1,)
 
 
+def test_a_line_that_is_known_to_be_empty(machine):
+    @T.prim_func
+    def main(X: T.Tensor((3, 8), "float32"), Y: T.Tensor((3, 8), "float32"), n: T.int32):
+        with T.Kernel(1, threads=64):
+            x, product, kept = +X, T.zeros(3), T.full(3, 5.0)
+            T.reduce_prod(x[:, n:n], product)
+            T.reduce_sum(x[:, 3:3], kept, clear=False)
+            T.cumsum(x[:, n:n], dim=1)
+            Y[:] = x + (product + kept)[:, None]
+
+    x = ints((3, 8), "float32")
+    same(machine.run(main, x, np.zeros_like(x), 2)[1], x + 6)
+
+
 @pytest.mark.parametrize(("width", "dtype"), [(5, "float32"), (40, "float32"), (200, "float16")])
 def test_a_scan_keeps_the_nan_and_the_minus_zero_that_begin_a_line(machine, width, dtype):
     @T.prim_func

@@ -36,10 +36,14 @@ class _Place(tiles.Elements):
         return elements.load(region(self), indices)
 
     def select(self, items: list[Any]) -> Selection:
-        scope = region(self).buffer.scope
-        if scope is ir.Scope.LOCAL:
+        tile = region(self)
+        if (scope := tile.buffer.scope) is ir.Scope.LOCAL:
             raise TileError(f"{self} is each thread's own, so it is no operand of a block's tile expression; index it")
-        return subscripts.select(self, self.extents, items) if scope is ir.Scope.GLOBAL else super().select(items)
+        if scope is not ir.Scope.GLOBAL:
+            return super().select(items)
+        parts = [k for k, along in enumerate(tile.axes) if tile.shape[k] is not tile.buffer.shape[along]]
+        subscripts.require_within_slice(self, items, tile.shape, parts)
+        return subscripts.select(self, tile.shape, items)
 
     def update(self, operate: Callable[[Any, Any], Any], other: Any) -> None:
         def combined(place: ir.Load, element: ir.Expr) -> ir.Stmt:

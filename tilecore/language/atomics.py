@@ -116,6 +116,8 @@ def atomic_xor(dst: Any, value: Any, memory_order: str | None = None, return_pre
 
 def _swap(dst: Any, value: Any, expected: Sequence[Any], memory_order: str | None) -> Any:
     """Replace an element, and return its old value, or each element of a tile. `expected` has one item or none."""
+    if isinstance(dst, tiles.Expression):
+        raise TileError(f"this replaces the elements of a buffer or a plain slice, but got {dst}; loop over them")
     order, tile = _order(memory_order), arrays.region(dst)
     buffer, operands = tile.buffer, (value, *expected)
     if buffer.dtype.bits < 8:

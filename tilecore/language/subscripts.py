@@ -75,6 +75,21 @@ def require_inside(picked: Selection, extents: Sequence[ir.Expr], what: object) 
                 raise TileError(f"this subscript reaches {at} on axis {axis} of {what}, whose extent is {extent}")
 
 
+def require_within_slice(name: object, key: Sequence[Any], extents: Sequence[ir.Expr], axes: Sequence[int]) -> None:
+    """Refuse a subscript that may leave a tensor's slice along these axes, where nothing would mask it."""
+    items = [item for item in _completed(name, len(extents), list(key)) if item is not None]
+    for axis in axes:
+        item, ends = items[axis], []
+        if isinstance(item, slice) and (item.start is not None or item.stop is not None):
+            start, length, step = _span(item, extents[axis], name, axis)
+            ends = [start, build.add(start, (length - 1) * step)]
+        elif isinstance(item, int) and ir.static(extents[axis]) is not None:
+            ends = [position(item, extents[axis])]
+        margins = [margin for end in ends for margin in (end, build.sub(regions.difference(extents[axis], end), 1))]
+        if any(current().bounds.range(margin)[0] < 0 for margin in margins):
+            raise TileError(f"this subscript may leave {name} on axis {axis}; apply it to the tensor itself")
+
+
 def _completed(name: object, rank: int, items: list[Any]) -> list[Any]:
     """The subscript with a whole slice for each axis that it leaves out."""
     gaps = [k for k, item in enumerate(items) if item is Ellipsis]

@@ -175,6 +175,7 @@ def views(T, X, Y, n):
     turned[2, :] *= 3
     turned[4, 5] = 9
     odd += x[:, ::2]
+    Y[2:5, 4:12][1:, 7:0:-3] *= 2
     row -= x[1]
     Y[::-1, :] += x + turned.T + flat.reshape(6, 20).sum(axis=0, keepdims=True)
 
@@ -375,6 +376,11 @@ MISTAKES = [
     (lambda T, X, Y, n: max(X * 2, X), "is not a condition"),
     (lambda T, X, Y, n: T.reduce_max(X * 2, Y[T.arange(6), 0]), "would write to a computed tile"),
     (lambda T, X, Y, n: T.copy(X.sum(1, keepdim=True), Y), "assign it to the slice, which broadcasts"),
+    (lambda T, X, Y, n: Y[4:6, 0:5][:, 0:10:2], "may leave a slice of `Y` on axis 1"),
+    (lambda T, X, Y, n: Y[0, 0:n][0:12:2], "may leave a slice of `Y` on axis 0"),
+    (lambda T, X, Y, n: Y[0, 3:8][-9::2], "may leave a slice of `Y` on axis 0"),
+    (lambda T, X, Y, n: Y[0:2, :][2, None, :], "may leave a slice of `Y` on axis 0"),
+    (lambda T, X, Y, n: T.atomic_exchange(Y[:, ::2], 1), "a buffer or a plain slice"),
     (advanced, "has already used the tile's first value"),
     (lambda T, X, Y, n: T.alloc_local(4, "float32") * 2, "each thread's own"),
     (lambda T, X, Y, n: (T.arange(1 << 12)[:, None] * T.arange(1 << 12)).sum(), "holds at most"),

@@ -96,6 +96,9 @@ def _expanded(kernel: Kernel, launch: Launch, ctx: PassContext) -> Launch:
             if (replacement := lower(stmt, ctx)) is not None:
                 return again(visit.as_body(replacement, stmt), site)
         match stmt:
+            case Reduce(op, src, dst) | Scan(op, src, dst) if not math.prod(src.dims):
+                is_cleared = isinstance(stmt, Reduce) and stmt.clear
+                return again((Fill(dst, build.identity(op, dst.buffer.dtype)),), site) if is_cleared else ()
             case Reduce():
                 return _reduction(stmt)
             case Scan() if steps := scan_in_registers(stmt, launch, site.group):
