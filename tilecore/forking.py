@@ -73,14 +73,21 @@ def _holds_a_lock_of_pythons(frame: FrameType | None) -> bool:
     return is_locked and is_ours
 
 
+def _another_thread_imports() -> bool:
+    own = threading.get_ident()
+    if IS_FREE_THREADED:  # a running thread's frames change as they are read, so any module's lock counts
+        locks = [reference() for reference in list(sys.modules["_frozen_importlib"]._module_locks.values())]
+        return any(lock is not None and lock.owner != own for lock in locks)
+    return any(_holds_a_lock_of_pythons(frame) for thread, frame in sys._current_frames().items() if thread != own)
+
+
 def _stop_imports(deadline: float) -> None:
     """Take the lock that every import begins with, at a moment when no other thread is in the midst of one."""
     while True:
         with contextlib.ExitStack() as attempt:
             _imp.acquire_lock()
             attempt.callback(_imp.release_lock)
-            others = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
-            if time.monotonic() > deadline or not any(map(_holds_a_lock_of_pythons, others)):
+            if time.monotonic() > deadline or not _another_thread_imports():
                 _held.push(attempt.pop_all())
                 return
         time.sleep(0.002)
