@@ -18,11 +18,14 @@ ARCHITECTURES = {
     "sse2": ("x86_64", ()),
     "avx2": ("x86_64", _AVX2),
     "avx512": ("x86_64", _AVX512),
+    "avxvnni": ("x86_64", (*_AVX2, "avxvnni")),
+    "avx512bf16": ("x86_64", (*_AVX512, "avx512bf16", "avx512vnni")),
     "neon": ("aarch64", ("neon",)),
+    "dotprod": ("aarch64", ("dotprod", "neon")),
 }
 
 # Code for the host uses no feature but these, so that an exported kernel asks no more of a processor than it needs.
-USEFUL = (*_AVX512, "avx512vbmi", "avx512vnni", "avx512vpopcntdq", "avxvnni", "neon", "lse")
+USEFUL = (*_AVX512, "avx512bf16", "avx512vbmi", "avx512vnni", "avx512vpopcntdq", "avxvnni", "dotprod", "neon", "lse")
 
 
 def family_of(triple: str) -> str:
@@ -42,6 +45,15 @@ class Machine:
     @property
     def has_avx512(self) -> bool:
         return set(_AVX512) <= set(self.features)
+
+    @property
+    def has_vnni(self) -> bool:
+        """Whether one instruction multiplies a register of unsigned bytes by signed ones, and sums them in fours."""
+        return ("avx512vnni" if self.has_avx512 else "avxvnni") in self.features
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return self.has_avx512 and "avx512bf16" in self.features
 
     @property
     def vector_bytes(self) -> int:

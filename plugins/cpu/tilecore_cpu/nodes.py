@@ -9,6 +9,7 @@ from tilecore.ir import (
     Address,
     Body,
     Buffer,
+    DType,
     Effect,
     Expr,
     Inert,
@@ -52,11 +53,14 @@ class Transpose(Plain):
 
 @attrs.frozen
 class Multiply(Plain):
-    """`c += a @ b`, or `c = a @ b` where `clear` holds, with all three of one type.
+    """`c += a @ b`, or `c = a @ b` where `clear` holds.
 
     `b` is packed in panels of columns: its element (k, n) lies at `[n // width, k, n % width]`. The rows of `c` are
-    contiguous. With `pairs`, each element of `a` and `b` is two int16 values, neighbours along k. `ahead` are tiles
-    of tensors that will be read next, to fetch into the cache meanwhile; they may lie outside their tensors.
+    contiguous. All three have one type, unless `narrow` gives others for `a` and `b`. Then k counts 32-bit words
+    of neighbouring elements, and `b` is a buffer of such words. `ahead` are tiles of tensors that will be read next, to
+    fetch into the cache meanwhile; they may lie outside their tensors.
+
+    Only the first `rows` and `columns` of `c` need be right, and both factors are zero from k = `depth` on.
     """
 
     collective = True
@@ -66,8 +70,11 @@ class Multiply(Plain):
     b: Buffer
     c: Region
     clear: Expr
-    pairs: bool = False
+    narrow: tuple[DType, DType] | None = None
     ahead: tuple[Region, ...] = ()
+    rows: Expr | None = None
+    columns: Expr | None = None
+    depth: Expr | None = None
 
     def effects(self) -> tuple[Effect, ...]:
         return reads(self.a, build.whole(self.b), self.c) + writes(self.c)

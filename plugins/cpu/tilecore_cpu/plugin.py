@@ -20,8 +20,8 @@ _DLPACK_CPU = 1
 _LANES = 32
 _PASSES = (
     "sanitize", *CANONICAL_PASSES, "find-roles", "privatize-fragments", "assign-threads",
-    "cpu-prepare", "cpu-lower-tiles", "cpu-lower-threads", "cpu-fuse-loops", "cpu-guard", "cpu-prefetch",
-    "cpu-vectorize",
+    "cpu-prepare", "cpu-few-rows", "cpu-lower-tiles", "cpu-lower-threads", "cpu-fuse-loops", "cpu-trim-tiles",
+    "cpu-group-products", "cpu-guard", "cpu-prefetch", "cpu-vectorize",
 )  # fmt: skip
 
 
@@ -34,10 +34,9 @@ def tilecore_targets() -> Iterable[TargetKind]:
 def tilecore_passes(target: Target) -> Iterable[Pass]:
     if target.kind != _KIND:
         return []
-    from tilecore_cpu.passes import fuse_loops, guard, lower_threads, lower_tiles, prefetch, prepare, vectorize
+    from tilecore_cpu.passes import PASSES
 
-    lowering: list[Pass] = [prepare.Prepare(), lower_tiles.LowerTiles(), lower_threads.LowerThreads()]
-    return [*lowering, fuse_loops.FuseLoops(), guard.Guard(), prefetch.PrefetchRows(), vectorize.Vectorize()]
+    return PASSES
 
 
 def _in_float32(stmt: Stmt, ctx: PassContext) -> Stmt | None:

@@ -150,6 +150,12 @@ class Function:
         picks = constants(order)
         return self.emit(f"shufflevector {a}, {b or a.type + ' poison'}, {picks}", a.element, picks.lanes)
 
+    def concatenated(self, parts: Sequence[Value]) -> Value:
+        """One vector of several of equal length, whose number is a power of two."""
+        while len(parts) > 1:
+            parts = [self.shuffle(a, range(2 * a.lanes), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
+
     def extract(self, value: Value, lane: Value) -> Value:
         return self.emit(f"extractelement {value}, {lane}", value.element) if value.lanes else value
 

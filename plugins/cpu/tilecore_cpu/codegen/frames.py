@@ -14,12 +14,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilecore.errors import InternalError
-from tilecore.ir import Address, Buffer, Const, DType, Expr, Load, Op, Scope, Var, build
-from tilecore.ir.dtypes import INT64
+from tilecore.ir import Address, Buffer, Const, DType, Expr, Load, Op, Scope, Var, build, visit
+from tilecore.ir.dtypes import INT32, INT64
 from tilecore.ir.linear import Linear
-from tilecore_cpu.codegen import runs
+from tilecore_cpu.codegen import dot_products, fields, runs
 from tilecore_cpu.codegen.arithmetic import Arithmetic
-from tilecore_cpu.codegen.assembly import Function, Value, constant, register_type, size_of
+from tilecore_cpu.codegen.assembly import Function, Value, constant, register_type, size_of, type_of
+from tilecore_cpu.lowering import byte_products
 from tilecore_cpu.lowering.offsets import wide_strides
 from tilecore_cpu.machine import CACHE_LINE
 
@@ -41,6 +42,18 @@ def memory_type(dtype: DType) -> str:
     return "i8" if dtype.kind == "bool" else register_type(dtype)
 
 
+def _read_either_way(choice: Op) -> list[Load]:
+    """The loads that both sides of a `select` make, under no further condition."""
+    if choice.name != "select":
+        return []
+    sides = [visit.subexpressions([side], lambda x: not x.pure and not _is_lazy(x)) for side in choice.args[1:]]
+    return [load for load in sides[0] if isinstance(load, Load) and load in sides[1]]
+
+
+def _is_lazy(expr: Expr) -> bool:
+    return isinstance(expr, Op) and expr.name in ("select", "and", "or")
+
+
 class Frame:
     """What is in scope while a function is written. At least one lane of `active` is always on."""
 
@@ -54,6 +67,7 @@ class Frame:
         self.lanes = 0
         self.active: Value | None = None  # None: all lanes
         self._known: dict[Expr, tuple[Need, Value]] = {}
+        self._fields: dict[Value, fields.Field] = {}
 
     def forget(self) -> None:
         """Values of expressions last for one statement. LLVM finds what more can be shared."""
@@ -77,12 +91,68 @@ class Frame:
                 return self.function.convert("ptrtoint", self._pointer(self._place(buffer, offset, need), need), "i64")
             case Op("select" | "and" | "or" as name, (condition, *sides)):
                 chooser = self.value(condition, need)
+                for load in _read_either_way(expr) if chooser.lanes else ():
+                    self.value(load, need)
                 wants = zip(sides, (name != "or", False), strict=False)
                 args = [self.value(side, (*need, (chooser, wanted))) for side, wanted in wants]
-                return self.arithmetic.apply(expr, [chooser, *args])
+                return self._apply(expr, [chooser, *args])
+            case Op("add") if expr.dtype == INT32 and not expr.pure and (total := self._dot_products(expr, need)):
+                return total
             case Op(_, operands):
-                return self.arithmetic.apply(expr, [self.value(operand, need) for operand in operands])
+                return self._apply(expr, [self.value(operand, need) for operand in operands])
         raise InternalError(f"{expr} was not lowered for the CPU")
+
+    def _by_lane(self, expr: Expr) -> list[int] | None:
+        """An integer's value in each lane, if nothing else decides it."""
+        return runs.by_lane(expr, self.lanes) if self.lanes and expr.pure and expr.free <= {self.lane} else None
+
+    def _apply(self, op: Op, args: list[Value]) -> Value:
+        """An operation, by way of the bit fields among its operands if it can be."""
+        given = [self._fields.get(arg) for arg in args]
+        if op.name == "cast" and op.dtype.is_float and (field := given[0]) and op.args[0].dtype.bits < 32:
+            wide = fields.extracted(self.function, field, op.args[0].dtype)
+            return self.arithmetic.apply(Op("cast", (build.ZERO,), op.dtype) if wide else op, [wide or args[0]])
+        is_narrow = op.dtype.is_integer and op.dtype.bits <= 32
+        field = fields.applied(op, given, self._by_lane) if is_narrow and any(given) else None
+        value = (field and self._extracted(field, op.dtype)) or self.arithmetic.apply(op, args)
+        if field:
+            self._fields[value] = field
+        return value
+
+    def _extracted(self, field: fields.Field, dtype: DType) -> Value | None:
+        wide = fields.extracted(self.function, field, dtype)
+        return wide and self.function.resize(wide, register_type(dtype), signed=False)
+
+    def _dot_products(self, expr: Expr, need: Need) -> Value | None:
+        """A sum that has products of bytes in groups of four, by the instructions for those."""
+        fn, total, size = self.function, Linear.of(expr), min(self.lanes, self.machine.lanes)
+        if size < 4 or self.active or need:
+            return None
+        quads = [
+            (quad, words)
+            for quad in byte_products.quads(total)
+            if len(words := [word for load in quad[:2] if (word := self._words(load))]) == 2
+        ]
+        if not quads:
+            return None
+        _, rest = total.split(lambda term, _: any(term in quad.terms for quad, _ in quads))
+        start, parts = fn.splat(self.value(rest.expr()), self.lanes), []
+        for lanes in (range(first, first + size) for first in range(0, self.lanes, size)):
+            parts.append(fn.shuffle(start, lanes))
+            for quad, words in quads:
+                a, b = (fn.shuffle(each, lanes) for each in words)
+                parts[-1] = dot_products.accumulate(fn, parts[-1], a, b, (quad.a.dtype, quad.b.dtype))
+        return fn.concatenated(parts)
+
+    def _words(self, load: Load) -> Value | None:
+        """In each lane, the four bytes from a load's on, if those of all the lanes are the same or are in a row."""
+        place = self._place(load.buffer, load.indices[0])
+        is_dense = place.spread is None or self._by_lane(place.spread) == list(range(0, 4 * self.lanes, 4))
+        if not is_dense or place.base.lanes:
+            return None
+        lanes = self.lanes if place.spread else 0
+        words = self.function.emit(f"load {type_of('i32', lanes)}, {self._first(place)}, align 1", "i32", lanes)
+        return self.function.splat(words, self.lanes)
 
     def masked(self, condition: Value, wanted: bool = True) -> Value:
         """The lanes that are on and where a condition is as wanted."""
@@ -130,9 +200,11 @@ class Frame:
 
     def _runs(self, place: _Place) -> list[runs.Run]:
         """The few vectors in memory that hold the lanes' elements, if those lie in a fixed pattern."""
-        if place.spread is None or not place.spread.pure or place.spread.free != {self.lane} or place.base.lanes:
-            return []
-        return runs.covering(place.spread, self.lanes, self.machine.vector_bytes // size_of(place.element))
+        offsets = self._offsets(place)
+        return runs.covering(offsets, self.machine.vector_bytes // size_of(place.element)) if offsets else []
+
+    def _offsets(self, place: _Place) -> list[int] | None:
+        return self._by_lane(place.spread) if place.spread and not place.base.lanes else None
 
     def _load(self, buffer: Buffer, offset: Expr, need: Need) -> Value:
         fn, place = self.function, self._place(buffer, offset, need)
@@ -153,6 +225,12 @@ class Frame:
             return fn.load(self._harmless(self._first(place), mask), element, self.lanes)
         if consecutive:
             return fn.load(self._first(place), element, self.lanes, mask)
+        offsets = self._offsets(place) if mask is None else None
+        if offsets and (field := fields.loaded(fn, self._first(place), buffer.dtype, offsets)):
+            value = self._extracted(field, buffer.dtype)
+            assert value is not None
+            self._fields[value] = field
+            return value
         if mask is None and (found := self._runs(place)):
             return runs.load(fn, self._first(place), element, self.lanes, found)
         return fn.load(self._pointer(place, need), element, self.lanes, mask)
@@ -182,9 +260,9 @@ class Frame:
 
     def prefetch(self, buffer: Buffer, offset: Expr) -> None:
         place = self._place(buffer, offset)
-        if self._is_consecutive(place):
-            for start in range(0, self.lanes * size_of(place.element), CACHE_LINE):
-                self.function.prefetch(self.function.offset(self._first(place), "i8", start), level=1)
+        offsets = range(self.lanes) if self._is_consecutive(place) else self._offsets(place) or ()
+        for line in dict.fromkeys(offset * size_of(place.element) // CACHE_LINE for offset in offsets):
+            self.function.prefetch(self.function.offset(self._first(place), "i8", line * CACHE_LINE), level=1)
 
     def _last_lane(self) -> Value:
         fn = self.function

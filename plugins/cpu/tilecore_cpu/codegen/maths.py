@@ -167,8 +167,12 @@ def _other_side(x: Term) -> Term:
 
 
 def _erf(x: Term) -> Term:
-    far = 1 - _exp2(polynomial(abs(x).clamped(high=4.0), _LOG2_ERFC))
-    return where(abs(x) < 1, fma(x, polynomial(x * x, _ERF_TAIL), x), _with_sign(far, x))
+    """The complement stays far from the subnormals, so its power of two is simply added to its exponent."""
+    logarithm = polynomial(abs(x).clamped(high=4.0), _LOG2_ERFC)
+    shifted = logarithm + _ROUNDER
+    fraction = polynomial(logarithm - (shifted - _ROUNDER), _EXP2)
+    far = 1 - (fraction.viewed(INT32) + (shifted.viewed(INT32) << 23)).viewed(FLOAT32)
+    return where(apply("le", 1.0, abs(x)), _with_sign(far, x), fma(x, polynomial(x * x, _ERF_TAIL), x))
 
 
 def _pow(x: Term, y: Term) -> Term:

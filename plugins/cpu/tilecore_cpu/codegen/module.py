@@ -20,6 +20,7 @@ from tilecore.errors import Loc
 from tilecore.ir import Address, Body, Buffer, Expr, For, Kernel, Launch, Load, Scope, Var, While, build, visit
 from tilecore.ir.dtypes import FLOAT64, INT64
 from tilecore.ir.linear import Linear
+from tilecore.ir.simplify import Facts
 from tilecore_cpu.codegen.assembly import Function, Module, Value, constant, register_type
 from tilecore_cpu.codegen.frames import MARGIN, Frame, memory_type
 from tilecore_cpu.codegen.statements import Writer
@@ -50,7 +51,7 @@ def generate(kernel: Kernel, ctx: PassContext) -> Source:
         blocks.function.line("ret i64 0")
         task = Function(module, f"tilecore.task{number}", "i64", [str(_WORDS), "ptr %arena", *_RANGE])
         size = _write_task(task, blocks.function, tiles)
-        _write_launch(entry, launch, task, size)
+        _write_launch(entry, launch, task, size, Facts.of(kernel, launch))
         arena_bytes = max(arena_bytes, size)
     entry.function.line("ret i64 0")
     plan = Plan(params, tuple(failures), machine.family, machine.features, arena_bytes)
@@ -128,25 +129,27 @@ def _write_task(task: Function, blocks: Function, tiles: list[Buffer]) -> int:
     return end and end + MARGIN
 
 
-def _write_launch(entry: Frame, launch: Launch, task: Function, arena_bytes: int) -> None:
+def _write_launch(entry: Frame, launch: Launch, task: Function, arena_bytes: int, facts: Facts) -> None:
     fn = entry.function
     entry.forget()
     count = build.product(build.maximum(build.cast(extent, INT64), 0) for extent in launch.grid)
     blocks = entry.value(build.select(launch.when, build.cast(count, INT64), 0))
-    cost = entry.value(build.cast(_cost(launch.body, entry.vars.keys()), INT64))
+    cost = entry.value(build.cast(_cost(launch.body, entry.vars.keys(), facts), INT64))
     args = [Value(f"@{task.name}", "ptr"), _WORDS, blocks, constant(arena_bytes), cost]
     fn.return_unless_zero(fn.external(pool.RUN, args, "i64"))
 
 
-def _cost(body: Body, known: Set[Var]) -> Expr:
+def _cost(body: Body, known: Set[Var], facts: Facts) -> Expr:
     """A guess at the instructions that a block runs, by which the pool tells whether more threads will pay."""
     total = _number(1)
     for stmt in body:
-        inner = functools.reduce(build.maximum, (_cost(part, known) for part in visit.bodies(stmt)), _number(0))
+        inner = functools.reduce(build.maximum, (_cost(part, known, facts) for part in visit.bodies(stmt)), _number(0))
         match stmt:
             case For(_, extent) if extent.pure and extent.free <= known:
                 inner = build.mul(inner, build.maximum(build.cast(extent, FLOAT64), 0))
-            case For() | While():
+            case For(_, extent):
+                inner = build.mul(inner, min(max(facts.range(extent)[1], 0), _UNKNOWN_ITERATIONS))
+            case While():
                 inner = build.mul(inner, _UNKNOWN_ITERATIONS)
             case Lanes(_, count):
                 inner = build.mul(inner, -(-count // 16))

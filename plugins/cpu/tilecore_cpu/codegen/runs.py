@@ -18,14 +18,19 @@ class Run(NamedTuple):
     places: dict[int, int]  # by lane, its element's position in the run
 
 
-def covering(spread: Expr, lanes: int, longest: int) -> list[Run]:
-    """The runs for offsets that depend on the lane alone, or none if there would be too many to pay."""
+def by_lane(expr: Expr, lanes: int) -> list[int]:
+    """The values of an expression that depends on the lane alone."""
     import numpy as np
 
     from tilecore.ir import semantics
 
-    offsets = semantics.evaluate(spread, dict.fromkeys(spread.free, np.arange(lanes))).tolist()
-    left, end = dict(enumerate(offsets)), max(offsets) + 1
+    values = semantics.evaluate(expr, dict.fromkeys(expr.free, np.arange(lanes, dtype="int32")))
+    return list(map(int, np.broadcast_to(values, lanes)))
+
+
+def covering(offsets: list[int], longest: int) -> list[Run]:
+    """The runs for these offsets of the lanes, or none if there would be too many to pay."""
+    left, end, lanes = dict(enumerate(offsets)), max(offsets) + 1, len(offsets)
     length, found = min(longest, 1 << (end - min(offsets)).bit_length() - 1), []
     while left:
         start = min(*left.values(), end - length)

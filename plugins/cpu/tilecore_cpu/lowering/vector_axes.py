@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import attrs
 
@@ -12,6 +12,7 @@ from tilecore.ir import (
     Atomic,
     Body,
     Buffer,
+    Const,
     Expr,
     For,
     If,
@@ -35,6 +36,7 @@ from tilecore.ir.simplify import Facts
 from tilecore_cpu.lowering.offsets import offset_of
 from tilecore_cpu.lowering.ordering import ordered_accesses
 from tilecore_cpu.lowering.replication import private_locals
+from tilecore_cpu.machine import Machine
 from tilecore_cpu.nodes import Prefetch, Transpose
 from tilecore_passes.rewriting.loops import serially
 
@@ -47,6 +49,8 @@ class Reach(enum.IntEnum):
 
     SAME = 0
     CONSECUTIVE = 1
+    #: Neighbours share an integer, or each reads a byte of the next 32-bit word.
+    PACKED = 2
     PATTERN = 4
     SCATTERED = 16
 
@@ -82,18 +86,33 @@ def reaches(body: Body, var: Var, extent: Expr, count: int, facts: Facts) -> dic
         terms = Linear.of(offset_of(access.buffer, indices, facts, lane)).split(lambda term, _: varies(term))[0].terms
         if terms in ({}, {lane: 1}, {build.cast(lane, INT64): 1}):
             return Reach.CONSECUTIVE if terms else Reach.SAME
+        if access.mode is Mode.READ and access.buffer.dtype.is_integer and _is_packed(terms, lane, access.buffer):
+            return Reach.PACKED
         near = all(term.pure and term.free == {lane} and abs(factor) <= 4 for term, factor in terms.items())
         return Reach.PATTERN if near and access.mode is not Mode.UPDATE else Reach.SCATTERED
 
     return {access: reach(access) for access in ordered_accesses(body) if access.indices is not None}
 
 
+def _is_packed(terms: Mapping[Expr, int], lane: Var, buffer: Buffer) -> bool:
+    match [(term.args[0] if isinstance(term, Op) and term.name == "cast" else term, x) for term, x in terms.items()]:
+        case [(Op("floordiv", (dividend, Const())), 1)]:
+            return dividend is lane
+        case [(term, 4)]:
+            return term is lane and buffer.dtype.bits == 8
+    return False
+
+
 def work_of(body: Body) -> int:
     """About how many instructions one vector's iteration takes."""
     exprs = visit.subexpressions(operand for stmt in visit.walk(body) for operand in visit.operands(stmt))
     ops = [expr for expr in exprs if isinstance(expr, Op | Load) and not (expr.pure and expr.dtype.is_integer)]
-    slow = sum(isinstance(op, Op) and (not OPS[op.name].exact or op.args[0].dtype.bits == 8) for op in ops)
-    return len(body) + len(ops) + 16 * slow
+    return len(body) + len(ops) + 16 * sum(isinstance(op, Op) and _is_slow(op) for op in ops)
+
+
+def _is_slow(op: Op) -> bool:
+    operand = op.args[0].dtype
+    return not OPS[op.name].exact or (operand.is_float and operand.bits <= 8)
 
 
 def narrowest(extent: Expr, lanes: int) -> int:
@@ -102,14 +121,17 @@ def narrowest(extent: Expr, lanes: int) -> int:
     return lanes if size is None else min(lanes, 1 << max(size - 1, 1).bit_length())
 
 
-def width(loop: Parallel, lanes: int, facts: Facts) -> int:
+def width(loop: Parallel, machine: Machine, facts: Facts) -> int:
     """Several registers at a time hide the latency of a reduction, and the cost of the loop."""
     var, extent, size = loop.vars[-1], loop.extents[-1], static(loop.extents[-1])
     simple = all(isinstance(stmt, Let | Store | If | Prefetch) or _is_update(stmt) for stmt in visit.walk(loop.body))
+    lanes, totals = machine.lanes, sum(map(_is_update, visit.walk(loop.body)))
     for count in (4 * lanes, 2 * lanes) if simple else ():
-        fits = size is None or size % count == 0 or size > 8 * count
+        fits = (
+            size is None or size % count == 0 or size > 8 * count
+        ) and totals * count <= machine.registers * lanes // 2
         light = fits and work_of(loop.body) * count // lanes <= _MOST_WORK
-        if light and max(reaches(loop.body, var, extent, count, facts).values(), default=0) <= Reach.CONSECUTIVE:
+        if light and max(reaches(loop.body, var, extent, count, facts).values(), default=0) <= Reach.PACKED:
             return count
     return narrowest(extent, lanes)
 

@@ -1,13 +1,8 @@
-"""Tile operations as parallel loops.
-
-A GEMM's operands are packed by loops of the same shape as the copies that filled them. Fusion then joins each
-pair, so that a tile goes from its tensor straight to its packed and widened form.
-"""
+"""Tile operations as parallel loops. `lowering/packing.py` writes those of a GEMM."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 
 import attrs
 
@@ -17,9 +12,7 @@ from tilecore.errors import UnsupportedError
 from tilecore.ir import (
     Atomic,
     Body,
-    Buffer,
     Copy,
-    DType,
     Expr,
     Fill,
     For,
@@ -33,19 +26,18 @@ from tilecore.ir import (
     Scan,
     Scope,
     Stmt,
-    Store,
+    Threads,
     Var,
     build,
     elements,
-    static,
     visit,
 )
-from tilecore.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from tilecore.ir.dtypes import FLOAT32, INT32
+from tilecore.ir.simplify import Facts
+from tilecore_cpu.lowering.packing import packed
+from tilecore_cpu.lowering.tiles import loop_over, step_of, tile_like
 from tilecore_cpu.machine import Machine, machine_of
-from tilecore_cpu.nodes import Multiply
 from tilecore_passes.rewriting.overlapping_copies import split_if_overlapping
-
-_CACHE_WAY = 4096  # bytes: addresses this far apart compete for one set of the first-level cache
 
 
 @attrs.frozen
@@ -62,7 +54,7 @@ class LowerTiles:
 
 def _lowered(kernel: Kernel, launch: Launch, machine: Machine) -> Body:
     ahead: dict[int, tuple[Region, ...]] = {}
-    conflicts = Conflicts(kernel, launch)
+    conflicts, has_roles = Conflicts(kernel, launch), bool(visit.find(launch.body, Threads))
 
     def rule(stmt: Stmt, site: Site) -> visit.Replacement:
         match stmt:
@@ -77,7 +69,9 @@ def _lowered(kernel: Kernel, launch: Launch, machine: Machine) -> Body:
             case Gemm(a, b, c):
                 if launch.threads > 1 and any(tile.buffer.scope is Scope.LOCAL for tile in (a, b, c)):
                     raise UnsupportedError("T.gemm needs shared tiles or fragments, and not locals", stmt.loc)
-                return _gemm(stmt, machine, ahead.get(id(stmt), ()))
+                around = visit.bodies(site.enclosing[-1])[site.position[-2]] if site.enclosing else launch.body
+                depth = None if has_roles else _depth(stmt, around[: site.position[-1]], site.facts)
+                return packed(stmt, machine, ahead.get(id(stmt), ()), depth)
             case For():
                 ahead.update(_upcoming(stmt))
                 return rewrite_within(stmt, site, rule)
@@ -86,26 +80,15 @@ def _lowered(kernel: Kernel, launch: Launch, machine: Machine) -> Body:
     return rewrite_at(launch.body, Site.of(kernel, launch), rule)
 
 
-def _tile(like: Region, suffix: str, dtype: DType, shape: Sequence[int] | None = None) -> Region:
-    extents = like.shape if shape is None else build.shape_of(shape)
-    return build.whole(Buffer(f"{like.buffer.name}_{suffix}", extents, dtype, Scope.SHARED, loc=like.buffer.loc))
-
-
 def _copy(stmt: Copy | Fill) -> Body:
     return (attrs.evolve(stmt.as_loop(), layout=None),)
-
-
-def _loop(shape: Sequence[build.Value], body: Callable[..., Stmt]) -> Parallel:
-    extents = build.shape_of(shape)
-    position = elements.counters(extents)
-    return Parallel(position, extents, (body(*position),))
 
 
 def _reduction(stmt: Reduce) -> Body:
     """Updates of one place, which the vectoriser keeps in registers. Narrow floats are summed in float32."""
     dtype = stmt.dst.buffer.dtype
     wide = FLOAT32 if dtype.is_float and dtype.bits < 32 else INT32 if dtype.bits < 8 else dtype
-    total = _tile(stmt.dst, stmt.op, wide)
+    total = tile_like(stmt.dst, stmt.op, wide)
 
     def update(*position: Var) -> Stmt:
         value = build.cast(build.cast(elements.load(stmt.src, position), dtype), wide)
@@ -117,7 +100,7 @@ def _reduction(stmt: Reduce) -> Body:
         value = build.identity(stmt.op, dtype) if stmt.clear else elements.load(stmt.dst, position)
         return elements.store(total, position, value)
 
-    return _loop(total.shape, start), _loop(stmt.src.shape, update), *_copy(Copy(total, stmt.dst))
+    return loop_over(total.shape, start), loop_over(stmt.src.shape, update), *_copy(Copy(total, stmt.dst))
 
 
 def _scan(stmt: Scan, machine: Machine) -> Body:
@@ -126,7 +109,7 @@ def _scan(stmt: Scan, machine: Machine) -> Body:
     Along the last axis the window is a vector, so each element first gathers its own window, by doubling.
     """
     axis, dims, dtype = stmt.axis, stmt.dst.dims, stmt.dst.buffer.dtype
-    length, (line, spare) = dims[axis], (_tile(stmt.dst, "scan", dtype) for _ in range(2))
+    length, (line, spare) = dims[axis], (tile_like(stmt.dst, "scan", dtype) for _ in range(2))
     window = machine.lanes if length > 1 and math.prod(dims[axis + 1 :]) == 1 else 1
 
     def taking_in(distance: int, source: Region, target: Region, start: Expr, count: int) -> Parallel:
@@ -138,7 +121,7 @@ def _scan(stmt: Scan, machine: Machine) -> Body:
             value = build.select(exists, build.op(stmt.op, elements.load(source, that), own), own)
             return If(build.lt(at, length), (elements.store(target, this, value),))
 
-        return _loop((*dims[:axis], count, *dims[axis + 1 :]), step)
+        return loop_over((*dims[:axis], count, *dims[axis + 1 :]), step)
 
     steps = list(_copy(Copy(stmt.src, line)))
     for doubling in range(max(min(window, length) - 1, 0).bit_length()):
@@ -148,66 +131,6 @@ def _scan(stmt: Scan, machine: Machine) -> Body:
     start = build.mul(build.sub(iterations - 1, iteration) if stmt.reverse else build.add(iteration, 1), window)
     steps.append(For(iteration, build.const(iterations), (taking_in(window, line, line, start, window),)))
     return *steps, *_copy(Copy(line, stmt.dst))
-
-
-def _panel_vectors(vectors: int, machine: Machine) -> int:
-    """How many vectors wide the panels are: of the widths that keep the multipliers busy, the one that wastes least."""
-    widths = (4, 3, 2) if machine.registers == 32 else (2, 3)
-    return min(vectors, min(widths, key=lambda width: vectors % width == 1))
-
-
-def _gemm(gemm: Gemm, machine: Machine, ahead: tuple[Region, ...]) -> Body:
-    (m, n, k), result = gemm.mnk, gemm.c.buffer.dtype
-    if not m * n * k:
-        return (If(gemm.clear, _copy(Fill(gemm.c, build.const(0, result)))),)
-    factors = gemm.a.buffer.dtype, gemm.b.buffer.dtype
-    dtype = (FLOAT64 if result == FLOAT64 else FLOAT32) if result.is_float else INT64 if result.bits == 64 else INT32
-    short = all(each.is_integer and each.limits[1] < 2**15 for each in factors)
-    pairs = short and dtype == INT32 and machine.family == "x86_64"
-    depth, lanes = -(-k // 2) if pairs else k, machine.vector_bytes // dtype.bytes
-    width = lanes * _panel_vectors(-(-n // lanes), machine)
-
-    def packing(tile: Region, across: int, k_first: bool, put: Callable[[Expr, Expr, Expr], Stmt]) -> Parallel:
-        def element(at: Expr, along: Expr) -> Expr:
-            return build.cast(elements.load(tile, (along, at) if k_first else (at, along)), dtype)
-
-        def pack(*position: Var) -> Stmt:
-            along, at = position if k_first else position[::-1]
-            if not pairs:
-                return put(at, along, element(at, along))
-            odd = build.add(build.mul(along, 2), 1)
-            low = build.op("bit_and", element(at, build.mul(along, 2)), 0xFFFF)
-            high = build.op("shl", build.select(build.lt(odd, k) if k % 2 else build.TRUE, element(at, odd), 0), 16)
-            return put(at, along, build.op("bit_or", low, high))
-
-        return _loop((depth, across) if k_first else (across, depth), pack)
-
-    panels = _tile(gemm.b, "packed", dtype, (-(-n // width), depth, width)).buffer
-
-    def put_in_panel(column: Expr, along: Expr, value: Expr) -> Stmt:
-        return Store(panels, (build.floordiv(column, width), along, build.floormod(column, width)), value)
-
-    before, after = [packing(gemm.b, n, not gemm.transpose_b, put_in_panel)], []
-    a, c = gemm.a, gemm.c
-    if not _is_usable(a, dtype) or a.buffer.root is c.buffer.root or _step(a, 0) * dtype.bytes % (_CACHE_WAY // 4) == 0:
-        rows, columns = (depth, m) if gemm.transpose_a else (m, depth)
-        pitch = (-(-columns * dtype.bytes // 64) | 1) * 64 // dtype.bytes  # an odd number of cache lines
-        a = attrs.evolve(_tile(a, "packed", dtype, (rows, pitch)), shape=build.shape_of((rows, columns)))
-        flipped = gemm.transpose_a
-        before.append(packing(gemm.a, m, flipped, lambda i, j, x: Store(a.buffer, (j, i) if flipped else (i, j), x)))
-    if not _is_usable(c, dtype) or _step(c, 1) != 1:
-        c = _tile(c, "sums", dtype)
-        before += [] if gemm.clear is build.TRUE else [Copy(gemm.c, c).as_loop()]
-        after.append(Copy(c, gemm.c).as_loop())
-    return (*before, Multiply(a, gemm.transpose_a, panels, c, gemm.clear, pairs, ahead), *after)
-
-
-def _is_usable(tile: Region, dtype: DType) -> bool:
-    return tile.buffer.dtype == dtype and tile.buffer.scope is not Scope.LOCAL
-
-
-def _step(tile: Region, axis: int) -> int:
-    return static(build.strides_of(tile.buffer)[tile.axes[axis]]) or 0
 
 
 def _upcoming(loop: For) -> dict[int, tuple[Region, ...]]:
@@ -222,7 +145,7 @@ def _upcoming(loop: For) -> dict[int, tuple[Region, ...]]:
         known = all(start.pure and inner.isdisjoint(start.free) for start in tile.starts)
         if not (known and tile.is_static and len(tile.axes) in (1, 2) and all(tile.dims)):
             return []
-        if tile.buffer.dtype.bits < 8 or _step(tile, -1) != 1:
+        if tile.buffer.dtype.bits < 8 or step_of(tile, -1) != 1:
             return []
         return [visit.substitute(tile, {loop.var: build.add(loop.var, 1)}) if later else tile]
 
@@ -236,3 +159,23 @@ def _upcoming(loop: For) -> dict[int, tuple[Region, ...]]:
                 tiles += source(following, offset >= len(stmts))
             found[id(stmt)] = tuple(tiles)
     return found
+
+
+def _depth(gemm: Gemm, before: Body, facts: Facts) -> Expr | None:
+    """How far along k the operands reach, if both were just copied from tensors that may end sooner."""
+
+    def reach(tile: Region, axis: int) -> Expr | None:
+        writers = (
+            at for at in reversed(range(len(before))) if Footprint.of(before[at]).written & {None, tile.buffer.root}
+        )
+        copy = before[at] if (at := next(writers, None)) is not None else None
+        if not isinstance(copy, Copy) or copy.dst != tile or copy.combine or copy.src.buffer.scope is not Scope.GLOBAL:
+            return None
+        start, end = (each[copy.src.axes[axis]] for each in (copy.src.starts, copy.src.buffer.shape))
+        has_zero = "float8_e8m0fnu" not in (tile.buffer.dtype, copy.src.buffer.dtype)
+        return build.sub(build.widen(end), build.widen(start)) if start.pure and end.pure and has_zero else None
+
+    a, b, k = reach(gemm.a, int(not gemm.transpose_a)), reach(gemm.b, int(gemm.transpose_b)), gemm.mnk[2]
+    if a is None or b is None or facts.range(both := facts.simplify(build.maximum(a, b)))[0] >= k:
+        return None
+    return build.cast(build.maximum(build.minimum(both, k), 0), INT32)

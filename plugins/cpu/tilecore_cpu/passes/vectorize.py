@@ -47,7 +47,7 @@ from tilecore_cpu.lowering.bounds import inside
 from tilecore_cpu.lowering.offsets import Flattener
 from tilecore_cpu.lowering.ordering import ordered_accesses
 from tilecore_cpu.lowering.replication import private_locals, replicated
-from tilecore_cpu.machine import machine_of
+from tilecore_cpu.machine import Machine, machine_of
 from tilecore_cpu.nodes import Lanes
 from tilecore_passes.rewriting.loops import serially
 from tilecore_passes.rewriting.simplification import simplified
@@ -64,19 +64,23 @@ class Vectorize:
     after = ("cpu-guard",)
 
     def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
-        lanes, flatten = machine_of(ctx.target.arch).lanes, Flattener()
+        machine, flatten = machine_of(ctx.target.arch), Flattener()
 
         def vectorized(launch: Launch) -> Body:
-            return _Vectorizer(lanes, flatten, Aliases(kernel, launch)).body(launch.body, Facts.of(kernel, launch))
+            return _Vectorizer(machine, flatten, Aliases(kernel, launch)).body(launch.body, Facts.of(kernel, launch))
 
         return attrs.evolve(visit.map_launch_bodies(kernel, vectorized), level=Level.MACHINE)
 
 
 @attrs.frozen
 class _Vectorizer:
-    lanes: int
+    machine: Machine
     flatten: Flattener
     aliases: Aliases
+
+    @property
+    def lanes(self) -> int:
+        return self.machine.lanes
 
     def body(self, body: Body, facts: Facts, lane: Var | None = None) -> Body:
         result: list[Stmt] = []
@@ -108,7 +112,7 @@ class _Row:
 
     def __init__(self, vectorizer: _Vectorizer, loop: Parallel, facts: Facts) -> None:
         self.vectorizer, self.var, self.extent = vectorizer, loop.vars[-1], loop.extents[-1]
-        self.count = vector_axes.width(loop, vectorizer.lanes, facts)
+        self.count = vector_axes.width(loop, vectorizer.machine, facts)
         self.chunks = facts.simplify(vector_axes.chunks_of(self.extent, self.count))
         self.chunk = Var(f"{self.var.name}_chunk", self.chunks.dtype)
         self.facts, self.code = facts.counting(self.chunk, self.chunks), loop.body
