@@ -48,6 +48,11 @@ def _picker(positions: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, 
     return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
+def _tuple_of(parts: Sequence[str], **names: Any) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """A function of `given` that evaluates these expressions, with no loop to pay for."""
+    return eval(f"lambda given: ({''.join(f'{part}, ' for part in parts)})", names)  # type: ignore[no-any-return]
+
+
 def bound(function: Callable[..., Any], instance: Any) -> Any:
     """What `__get__` returns for a function in a class's body. Dynamo can trace a partial, but not a new method."""
     if instance is None:
@@ -168,6 +173,7 @@ class EagerJitFunction(JitFunction):
         self._eager, self.run_time, self.unshaped = eager, eager.run_time, eager.unshaped
         super().__init__(function, options, eager.rewritten)
         self._settings = _picker([k for k, name in enumerate(self.names) if name not in eager.run_time])
+        self._absent = _tuple_of([f"given[{self.names.index(name)}] is None" for name in eager.optional])
 
     def split(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The arguments that were given, and the keywords that name no parameter and so may name sizes."""
@@ -283,10 +289,40 @@ class EagerJitFunction(JitFunction):
         except TypeError:  # perhaps sizes were passed by keyword
             result = self._call_slowly(args, named)
         else:
-            specialization = self._known.find(self._settings(given))
-            dispatcher = self._calls.get(specialization) or self._calls.add(specialization, _Dispatcher(self))
-            result = dispatcher(given)
+            route = self._known.find(self._settings(given)), self._absent(given)
+            read = self._calls.get(route) or self._calls.add(route, self._reader(given))
+            try:
+                key = read(given)
+            except (AttributeError, IndexError):  # an absent or unusual tensor
+                key = None
+            kernel, pick = self._calls.get(key) or self._choose(key, given)
+            result = kernel(*pick(given))
         return tuple(result) if type(result) is list else result
+
+    def _reader(self, given: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+        """A function from a call's arguments to the key of its kernel: their sizes, types and device.
+
+        It serves the calls that have the same specialisation as this one, and leave out the same tensors.
+        """
+        at = {name: f"given[{k}]" for k, name in enumerate(self.names)}
+        places = self._find_sizes(arguments := dict(zip(self.names, given, strict=True)), {}).values()
+        arrays = [name for name in self.run_time if hasattr(arguments[name], "shape")]
+        parts = [f"{at[name]}.device" for name in sorted(arrays, key=lambda name: not arguments[name].shape)[:1]]
+        for place in filter(None, places):
+            numbers = f"strides_of({at[place.param]})" if place.is_stride else f"{at[place.param]}.shape"
+            parts.append(f"{numbers}[{place.axis}]")
+        parts += [f"{at[name]}.shape" for name in arrays if name in self.unshaped]
+        parts += [f"{at[name]}.dtype" for name in arrays if name in {*self.unshaped, *self._eager.typed}]
+        return _tuple_of(["reader", *parts], strides_of=strides_of, reader=object())
+
+    def _choose(self, key: Any, given: tuple[Any, ...]) -> tuple[CompiledKernel, Callable[..., tuple[Any, ...]]]:
+        """The kernel for a call, and a function that picks its arguments. They are remembered under the key, if any."""
+        bound = inspect.BoundArguments(self.signature, dict(zip(self.names, given, strict=True)))
+        kernel, passed = self.prepare(bound.args, bound.kwargs)
+        found = kernel, _picker([self.names.index(name) for name in passed])
+        if key is not None:
+            self._calls.add(key, found)
+        return found
 
     def _call_slowly(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> Any:
         kernel, passed = self.prepare(args, named)
@@ -294,45 +330,6 @@ class EagerJitFunction(JitFunction):
         if missing := [name for name in passed if name not in arguments]:
             raise TileError(f"`{self._bind.__qualname__}` needs the argument `{missing[0]}`")
         return kernel(*(arguments[name] for name in passed))
-
-
-class _Dispatcher:
-    """An eager function's kernels for one set of compile-time values, by what else of a call chooses among them."""
-
-    def __init__(self, owner: EagerJitFunction) -> None:
-        self._owner, self._calls = owner, owner._calls  # one bound for all of the function's dispatchers
-        self._optional = [owner.names.index(name) for name in owner._eager.optional]
-        self._readers: dict[Any, Callable[[tuple[Any, ...]], tuple[Any, ...]]] = {}
-
-    def _reader(self, given: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-        """A function from the arguments of calls that leave out the same tensors, to their sizes, types and device."""
-        owner = self._owner
-        at = {name: f"given[{k}]" for k, name in enumerate(owner.names)}
-        places = owner._find_sizes(arguments := dict(zip(owner.names, given, strict=True)), {}).values()
-        arrays = [name for name in owner.run_time if hasattr(arguments[name], "shape")]
-        parts = [f"{at[name]}.device" for name in sorted(arrays, key=lambda name: not arguments[name].shape)[:1]]
-        for place in filter(None, places):
-            numbers = f"strides_of({at[place.param]})" if place.is_stride else f"{at[place.param]}.shape"
-            parts.append(f"{numbers}[{place.axis}]")
-        parts += [f"{at[name]}.shape" for name in arrays if name in owner.unshaped]
-        parts += [f"{at[name]}.dtype" for name in arrays if name in {*owner.unshaped, *owner._eager.typed}]
-        return eval(f"lambda given: ({''.join(f'{part}, ' for part in parts)})", {"strides_of": strides_of})  # type: ignore[no-any-return]
-
-    def __call__(self, given: tuple[Any, ...]) -> Any:
-        absent = tuple([given[k] is None for k in self._optional]) if self._optional else ()
-        read = self._readers.get(absent) or self._readers.setdefault(absent, self._reader(given))
-        try:
-            key = read, read(given)
-        except (AttributeError, IndexError):  # an absent or unusual tensor
-            key = None
-        found = self._calls.get(key)
-        if found is None:
-            bound = inspect.BoundArguments(self._owner.signature, dict(zip(self._owner.names, given, strict=True)))
-            kernel, passed = self._owner.prepare(bound.args, bound.kwargs)
-            found = kernel, _picker([self._owner.names.index(name) for name in passed])
-            if key is not None:
-                self._calls.add(key, found)
-        return found[0](*found[1](given))
 
 
 class _Unreadable(JitFunction):

@@ -5,13 +5,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import operator
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tilecore.errors import TileError
-from tilecore.language.snapshots import Snapshot
+from tilecore.language.snapshots import Snapshot, same
 from tilecore.language.values import Value
 from tilecore.memo import Memo, RecompileWarning
 from tilecore.options import CompileOptions
@@ -21,6 +22,8 @@ WARN_AT = 16  # compiles that one changing value has caused
 
 _SERIALS = itertools.count()
 _PLAIN = frozenset((int, str, type(None)))
+# `os.environ.get` takes a microsecond to find that a variable is not set.
+_read_environment, _TARGET = vars(os.environ)["_data"].get, os.environ.encodekey("TILECORE_TARGET")
 
 
 def _exact(value: Any) -> Any:
@@ -66,12 +69,30 @@ class Specializations:
         self._title = getattr(function, "__qualname__", "function")
         self._libraries, self._has_default_target = options.link_libraries, options.target in (None, "auto")
         self._by_key: Memo[Any, tuple[Specialization, ...]] = Memo()
+        self._latest_for: Memo[Any, tuple[tuple[Any, ...], Specialization]] = Memo()
         self._results: Memo[Any, Any] = Memo()
         self._latest: Mapping[str, Any] = {}
         self._compiles: collections.Counter[str] = collections.Counter()
 
-    def find(self, values: Sequence[Any]) -> Specialization:
+    def find(self, values: tuple[Any, ...]) -> Specialization:
         """The specialisation for these values, the present state, the default target and the linked files."""
+        rough = values, _read_environment(_TARGET)  # which holds 1 and 1.0 equal
+        try:
+            earlier, latest = self._latest_for[rough]
+        except TypeError:
+            return self._search(values)
+        except KeyError:
+            pass
+        else:
+            if (all(map(operator.is_, values, earlier)) or same(values, earlier)) and latest.changed(values) is None:
+                return latest
+        found = self._search(values)
+        if not self._libraries:
+            self._latest_for.discard(rough)
+            self._latest_for.add(rough, (values, found))
+        return found
+
+    def _search(self, values: Sequence[Any]) -> Specialization:
         key = tuple(map(_exact, values))
         if self._has_default_target or self._libraries:
             key = *key, os.environ.get("TILECORE_TARGET"), *map(_stamp, self._libraries)

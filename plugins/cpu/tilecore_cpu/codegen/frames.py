@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilecore.errors import InternalError
-from tilecore.ir import Address, Buffer, Const, DType, Expr, Load, Op, Scope, Var, build, visit
+from tilecore.ir import Address, Body, Buffer, Const, DType, Expr, Load, Op, Scope, Var, build, visit
 from tilecore.ir.dtypes import INT32, INT64
 from tilecore.ir.linear import Linear
 from tilecore_cpu.codegen import dot_products, fields, runs
@@ -22,6 +22,7 @@ from tilecore_cpu.codegen.arithmetic import Arithmetic
 from tilecore_cpu.codegen.assembly import Function, Value, constant, register_type, size_of, type_of
 from tilecore_cpu.lowering import byte_products
 from tilecore_cpu.lowering.offsets import wide_strides
+from tilecore_cpu.lowering.thread_runs import QUAD
 from tilecore_cpu.machine import CACHE_LINE
 
 #: The bytes of the widest vector. So many on either side of a tile may be read, by lanes that are off.
@@ -46,12 +47,13 @@ def _read_either_way(choice: Op) -> list[Load]:
     """The loads that both sides of a `select` make, under no further condition."""
     if choice.name != "select":
         return []
-    sides = [visit.subexpressions([side], lambda x: not x.pure and not _is_lazy(x)) for side in choice.args[1:]]
+    sides = [visit.subexpressions([side], _is_eager) for side in choice.args[1:]]
     return [load for load in sides[0] if isinstance(load, Load) and load in sides[1]]
 
 
-def _is_lazy(expr: Expr) -> bool:
-    return isinstance(expr, Op) and expr.name in ("select", "and", "or")
+def _is_eager(expr: Expr) -> bool:
+    """Whether an expression reads memory, and evaluates all of its operands."""
+    return not expr.pure and not (isinstance(expr, Op) and expr.name in ("select", "and", "or"))
 
 
 class Frame:
@@ -67,6 +69,8 @@ class Frame:
         self.lanes = 0
         self.active: Value | None = None  # None: all lanes
         self._known: dict[Expr, tuple[Need, Value]] = {}
+        #: By buffer and the terms of an offset, the constants added to it in loads that every lane makes.
+        self.certain: dict[tuple[Buffer, frozenset[tuple[Expr, int]]], set[int]] = {}
         self._fields: dict[Value, fields.Field] = {}
 
     def forget(self) -> None:
@@ -225,6 +229,8 @@ class Frame:
             return fn.load(self._harmless(self._first(place), mask), element, self.lanes)
         if consecutive:
             return fn.load(self._first(place), element, self.lanes, mask)
+        if mask is None and (found_quad := self._from_quads(buffer, offset, place)):
+            return found_quad
         offsets = self._offsets(place) if mask is None else None
         if offsets and (field := fields.loaded(fn, self._first(place), buffer.dtype, offsets)):
             value = self._extracted(field, buffer.dtype)
@@ -234,6 +240,30 @@ class Frame:
         if mask is None and (found := self._runs(place)):
             return runs.load(fn, self._first(place), element, self.lanes, found)
         return fn.load(self._pointer(place, need), element, self.lanes, mask)
+
+    def _from_quads(self, buffer: Buffer, offset: Expr, place: _Place) -> Value | None:
+        """A load by way of a transposition, if it is one of four neighbours that every lane is certain to read."""
+        spread, lane, terms = place.spread, self.lane, Linear.of(offset)
+        if not (spread and lane and offset.pure) or self.lanes < QUAD or buffer.dtype.bits != 32 or place.base.lanes:
+            return None
+        constants = self.certain.get((buffer, frozenset(terms.terms.items())), set())
+        column = terms.constant % QUAD
+        if any(self.vars[var].lanes for var in spread.free - {lane}):
+            return None
+        if not constants.issuperset(range(terms.constant - column, terms.constant - column + QUAD)):
+            return None
+        starts = (visit.substitute(terms.plus(-column).expr(), {lane: build.const(at)}) for at in range(self.lanes))
+        places = [self.function.offset(place.base, place.element, self.value(build.widen(start))) for start in starts]
+        return runs.transposed(self.function, places, place.element, column)
+
+    def expect(self, body: Body) -> None:
+        """Note the loads that a vector's body makes whatever the conditions are."""
+        self.certain = {}
+        for stmt in body:
+            for load in visit.subexpressions(visit.operands(stmt), _is_eager):
+                if isinstance(load, Load) and load.dtype.bits == 32:
+                    offset = Linear.of(load.indices[0])
+                    self.certain.setdefault((load.buffer, frozenset(offset.terms.items())), set()).add(offset.constant)
 
     def _harmless(self, pointer: Value, mask: Value | None) -> Value:
         """The pointer if any lane needs it, and otherwise one to zeros."""

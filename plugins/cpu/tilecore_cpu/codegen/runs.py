@@ -62,3 +62,18 @@ def store(fn: Function, first: Value, value: Value, active: Value | None, found:
 
 def are_distinct(found: list[Run]) -> bool:
     return all(len(set(run.places.values())) == len(run.places) for run in found)
+
+
+def transposed(fn: Function, places: list[Value], element: str, column: int) -> Value:
+    """One of the four 32-bit elements at each lane's place. LLVM shares all but the last step among the four.
+
+    No shuffle crosses a register's 16-byte parts, so each is one cheap instruction.
+    """
+    size, parts = min(len(places), fn.module.machine.lanes), []
+    corners = range(0, size, 4)
+    for start in range(0, len(places), size):
+        rows = [fn.concatenated([fn.load(places[start + at + row], element, 4) for at in corners]) for row in range(4)]
+        pairs = [at + column // 2 * 2 + step for at in corners for step in (0, size, 1, size + 1)]
+        low, high = fn.shuffle(rows[0], pairs, rows[1]), fn.shuffle(rows[2], pairs, rows[3])
+        parts.append(fn.shuffle(low, (at + column % 2 * 2 + x for at in corners for x in (0, 1, size, size + 1)), high))
+    return fn.concatenated(parts)

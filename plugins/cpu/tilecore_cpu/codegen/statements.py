@@ -64,6 +64,7 @@ class Writer:
                 frame.pointers[buffer] = self.function.convert("inttoptr", frame.value(address), "ptr")
             case Lanes(lane, count, body):
                 frame.lane, frame.lanes, frame.vars[lane] = lane, count, constants(range(count))
+                frame.expect(body)
                 self.body(body)
                 frame.lane, frame.lanes = None, 0
             case If():

@@ -10,6 +10,8 @@ ranges too, of a size that shrinks towards the end. The caller then shuts the ga
 never for one that has yet to wake. A second caller that finds the pool taken runs its own blocks, and tries again
 between ranges. Each thread keeps one arena, which grows to the largest that it has needed and ends with the thread.
 
+Once torch is loaded, the job goes to its OpenMP threads in place of the workers, provided that they are about as many.
+
 Between ranges, Python's main thread looks ten times a second for a Ctrl-C, and then ends the launch as `INTERRUPTED`.
 """
 
@@ -17,14 +19,17 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import ctypes
+import functools
 import os
 import signal
+import sys
 import threading
 import time
 from typing import Any
 
 from tilecore.errors import TileError
 from tilecore.forking import ProcessLock
+from tilecore_cpu.runtime import openmp
 
 RUN = "tilecore.run"
 OUT_OF_MEMORY, INTERRUPTED = -1, -2
@@ -34,6 +39,7 @@ _SMALL_LAUNCH = 30_000  # instructions: about what waking a thread costs
 _LONGEST_RANGE = 1 << 28  # instructions, unless one block has more: a Ctrl-C waits for the ranges that have begun
 _POLL_NANOSECONDS = 100_000_000
 _SPINS = 400  # times that a thread yields the processor before it sleeps: a little over 0.1 ms
+_OMP_PAUSE_SOFT = 1
 _SPARE_FAULTS = "\n".join(
     f"  call i32 @sigdelset(ptr %signals, i32 {fault:d})"
     for fault in (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGPROF)  # and a profiler's
@@ -64,6 +70,10 @@ _SOURCE = f"""
 @job.blocks = internal global i64 0
 @job.bytes = internal global i64 0
 @job.longest = internal global i64 0
+@job.threads = internal global i64 0
+@is_given = internal global i1 false
+@omp.parallel = internal global ptr null
+@omp.count = internal global ptr null
 @main = internal global i64 0
 @variable = internal constant [21 x i8] c"TILECORE_NUM_THREADS\\00"
 
@@ -85,6 +95,13 @@ define void @reset() {{
   store i64 0, ptr @sleepers
   store i64 0, ptr @taken
   store i64 0, ptr @gate
+  store ptr null, ptr @omp.parallel
+  ret void
+}}
+
+define void @share(ptr %parallel, ptr %count) {{
+  store ptr %count, ptr @omp.count
+  store atomic ptr %parallel, ptr @omp.parallel release, align 8
   ret void
 }}
 
@@ -179,7 +196,7 @@ define internal void @work(ptr %arena) {{
   %task = load ptr, ptr @job.task
   %words = load ptr, ptr @job.words
   %blocks = load i64, ptr @job.blocks
-  %threads = load i64, ptr @threads
+  %threads = load i64, ptr @job.threads
   %parts = shl i64 %threads, 2
   br label %take
 take:
@@ -200,6 +217,19 @@ run:
 fail:
   store atomic i64 %status, ptr @status monotonic, align 8
   store atomic i64 %blocks, ptr @next monotonic, align 8
+  br label %done
+done:
+  ret void
+}}
+
+; Work on the job, if this thread can get an arena for it.
+define internal void @help(ptr %unused) {{
+  %bytes = load i64, ptr @job.bytes
+  %arena = call ptr @arena(i64 %bytes)
+  %none = icmp eq ptr %arena, null
+  br i1 %none, label %done, label %work
+work:
+  call void @work(ptr %arena)
   br label %done
 done:
   ret void
@@ -260,12 +290,7 @@ enter:
   %inside = extractvalue {{i64, i1}} %swap, 1
   br i1 %inside, label %prepare, label %knock
 prepare:
-  %bytes = load i64, ptr @job.bytes
-  %arena = call ptr @arena(i64 %bytes)
-  %none = icmp eq ptr %arena, null
-  br i1 %none, label %leave, label %help
-help:
-  call void @work(ptr %arena)
+  call void @help(ptr null)
   br label %leave
 leave:
   atomicrmw sub ptr @gate, i64 2 seq_cst
@@ -282,6 +307,7 @@ entry:
 parse:
   %given = call i64 @atol(ptr %text)
   %valid = icmp sgt i64 %given, 0
+  store i1 %valid, ptr @is_given
   br i1 %valid, label %done, label %ask
 ask:
   %error = call i32 @sched_getaffinity(i32 0, i64 128, ptr %mask)
@@ -299,14 +325,8 @@ done:
 }}
 
 ; Start the workers, if they are not there yet. The pool makes do with those that the system grants.
-define internal void @staff() {{
+define internal void @staff(i64 %wanted) {{
   %handle = alloca ptr
-  %known = load i64, ptr @threads
-  %first = icmp eq i64 %known, 0
-  br i1 %first, label %count, label %done
-count:
-  %wanted = call i64 @count_threads()
-  store i64 %wanted, ptr @threads
   br label %check
 check:
   %started = load i64, ptr @started
@@ -317,16 +337,62 @@ start:
   store i64 %have, ptr @started
   %error = call i32 @pthread_create(ptr %handle, ptr null, ptr @worker, ptr null)
   %fine = icmp eq i32 %error, 0
-  br i1 %fine, label %check, label %done
+  br i1 %fine, label %check, label %enough
+enough:
+  store i64 %wanted, ptr @started
+  br label %done
 done:
   ret void
 }}
 
+; The size of this thread's OpenMP team if the job should go to it, or else zero. Torch takes a thread for each core
+; where the pool takes one for each of a core's two hardware threads.
+define internal i64 @team(i64 %threads) {{
+  %parallel = load atomic ptr, ptr @omp.parallel acquire, align 8
+  %absent = icmp eq ptr %parallel, null
+  br i1 %absent, label %no, label %ask
+ask:
+  %count = load ptr, ptr @omp.count
+  %narrow = call i32 %count()
+  %size = sext i32 %narrow to i64
+  %is_given = load i1, ptr @is_given
+  %half = lshr i64 %threads, 1
+  %some = call i64 @llvm.smax.i64(i64 %half, i64 2)
+  %least = select i1 %is_given, i64 %threads, i64 %some
+  %few = icmp slt i64 %size, %least
+  %many = icmp sgt i64 %size, %threads
+  %unlike = or i1 %few, %many
+  br i1 %unlike, label %no, label %yes
+yes:
+  ret i64 %size
+no:
+  ret i64 0
+}}
+
 ; Share out the published job from %begin on. The caller has taken the pool.
 define internal i64 @lead(ptr %arena, i64 %begin) {{
-  call void @staff()
   store i64 %begin, ptr @next
   store i64 0, ptr @status
+  %known = load i64, ptr @threads
+  %first = icmp eq i64 %known, 0
+  br i1 %first, label %count, label %choose
+count:
+  %counted = call i64 @count_threads()
+  store i64 %counted, ptr @threads
+  br label %choose
+choose:
+  %threads = load i64, ptr @threads
+  %team = call i64 @team(i64 %threads)
+  %has_team = icmp sgt i64 %team, 1
+  br i1 %has_team, label %borrow, label %open
+borrow:
+  store i64 %team, ptr @job.threads
+  %parallel = load ptr, ptr @omp.parallel
+  call void %parallel(ptr @help, ptr null, i32 0, i32 0)
+  br label %done
+open:
+  call void @staff(i64 %threads)
+  store i64 %threads, ptr @job.threads
   store atomic i64 1, ptr @gate seq_cst, align 8
   atomicrmw add ptr @generation, i64 1 seq_cst
   %sleepers = load atomic i64, ptr @sleepers seq_cst, align 8
@@ -435,6 +501,7 @@ declare void @free(ptr)
 
 _lock = ProcessLock()
 _code: list[Any] = []
+_shared: list[Any] = []  # torch's OpenMP library, or None, once torch has been seen
 
 
 def address() -> int:
@@ -445,14 +512,25 @@ def address() -> int:
     with _lock.held():
         if not _code:
             _code.append(_create())
+        if not _shared and "torch._C" in sys.modules:
+            _shared.append(_share(_code[0]))
     return int(_code[0]["run"])
 
 
 def _create() -> Any:
     from tilecore_native import jit
 
-    code = jit.compile_and_load(_SOURCE, ["begin", "reset", "run"])
+    code = jit.compile_and_load(_SOURCE, ["begin", "reset", "run", "share"])
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(code))  # the workers outlive the interpreter's last collection
     ctypes.PYFUNCTYPE(None, ctypes.c_uint64)(code["begin"])(threading.main_thread().ident)
     os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(code["reset"]))
     return code
+
+
+def _share(code: Any) -> Any:
+    if (library := openmp.of_torch()) is not None:
+        # A launch may be the first to start the threads. They end before a fork, or torch would hang in the child.
+        os.register_at_fork(before=functools.partial(library.omp_pause_resource_all, _OMP_PAUSE_SOFT))
+        share = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(code["share"])
+        share(library.GOMP_parallel, library.omp_get_max_threads)
+    return library
