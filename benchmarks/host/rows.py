@@ -60,8 +60,12 @@ ROWS = {
     "gemv by warps": partial(gemv_of, programs.gemv_by_warps, torch.float32),
     "gemv by threads, 4096": partial(gemv_of, programs.gemv_by_threads, torch.float32, size=(4096, 4096)),
     "gemv by warps, 4096": partial(gemv_of, programs.gemv_by_warps, torch.float32, team=32, size=(4096, 4096)),
-    "gemv by warps, 4096, runs of 8": partial(gemv_of, programs.gemv_by_warps, torch.float32, run=8, team=32, size=(4096, 4096)),
-    "gemv by warps, 4096, float16": partial(gemv_of, programs.gemv_by_warps, torch.float16, "float16", run=8, team=32, size=(4096, 4096)),
+    "gemv by warps, 4096, runs of 8": partial(
+        gemv_of, programs.gemv_by_warps, torch.float32, run=8, team=32, size=(4096, 4096)
+    ),
+    "gemv by warps, 4096, float16": partial(
+        gemv_of, programs.gemv_by_warps, torch.float16, "float16", run=8, team=32, size=(4096, 4096)
+    ),
     "gemv by warps, singly": partial(gemv_of, programs.gemv_by_warps, torch.float32, run=1, team=32),
     "gemv by warps, int8": partial(gemv_of, programs.gemv_by_warps, torch.int8, "int8", **_INT8),
     "gemv by warps, dp4a": partial(gemv_of, programs.gemv_by_warps, torch.int8, "int8", dp4a=True, **_INT8),

@@ -23,7 +23,7 @@ class TorchLlama:
         self.sin[:, : self.config.head_dim // 2] *= -1
 
     def logits(self, tokens, positions, length=None):
-        """Of the last token. With a `length`, it attends to so many tokens, and otherwise to the whole cache, masked."""
+        """Of the last token. It attends to the first `length` of the cache, or else to all of it under a mask."""
         config, count = self.config, len(tokens)
         heads, shared, dim = config.num_attention_heads, config.num_key_value_heads, config.head_dim
         x, cos, sin = self.body.embed_tokens(tokens), self.cos[positions], self.sin[positions]

@@ -11,7 +11,7 @@ import time
 
 import torch
 import transformers
-from model import Llama, check_supported
+from llama import Llama, check_supported
 from weights import FORMATS
 
 

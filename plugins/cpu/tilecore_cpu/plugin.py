@@ -20,8 +20,8 @@ _DLPACK_CPU = 1
 _LANES = 32
 _PASSES = (
     "sanitize", *CANONICAL_PASSES, "find-roles", "privatize-fragments", "assign-threads",
-    "cpu-prepare", "cpu-forward-locals", "cpu-few-rows", "cpu-lower-tiles", "cpu-lower-threads",
-    "cpu-fuse-loops", "cpu-trim-tiles", "cpu-transpose-runs", "cpu-group-products", "cpu-guard", "cpu-prefetch", "cpu-vectorize",
+    "cpu-prepare", "cpu-forward-locals", "cpu-few-rows", "cpu-lower-tiles", "cpu-lower-threads", "cpu-fuse-loops",
+    "cpu-trim-tiles", "cpu-transpose-runs", "cpu-group-products", "cpu-guard", "cpu-prefetch", "cpu-vectorize",
 )  # fmt: skip
 
 

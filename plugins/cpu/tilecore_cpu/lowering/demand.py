@@ -107,7 +107,8 @@ class _Analysis:
                 needs = _joined(needs, self._through(body, path, end).items())
             return _joined(needs, self._all_of(Footprint.own(stmt).read))
         if isinstance(stmt, For | While):
-            end, own = None, Footprint.own(stmt)
+            end: _Needs | None = None
+            own = Footprint.own(stmt)
             needs = _joined(after, self._all_of(own.read))
             while end != needs:
                 end = needs

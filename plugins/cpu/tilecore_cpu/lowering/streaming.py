@@ -131,7 +131,7 @@ class _Loops:
         return build.mul(*(build.cast(x, self.sums.dtype) for x in (Load(self.few, (m, k)), self.many(n, k))))
 
     def dots(self, height: int) -> Stmt:
-        """Dot products of `height` rows with a few lines, one from each part of the tile, so that each is a long run."""
+        """Dot products of `height` rows with a few lines. Those lie far apart, so that each begins a long stream."""
         rows, line, group = self.product.rows, Var("line", INT32), Var("group", INT32)
         apart = self.product.columns // _dividing(self.product.columns)
         ns = [build.add(line, first) for first in range(0, self.product.columns, apart)]
@@ -141,7 +141,7 @@ class _Loops:
         def updates(k: Expr) -> tuple[Stmt, ...]:
             ahead = [fetch for n in ns for fetch in _prefetches(self.many(build.add(n, 1), k), k)]
             terms = [Atomic("add", self.sums, (m, n), self._term(build.minimum(m, last), n, k)) for n in ns for m in ms]
-            return *(ahead if PF & (1 if height == 1 else 2) else ()), *terms
+            return *ahead, *terms
 
         groups = build.ONE if height == 1 else build.ceildiv(rows, height)
         return For(line, build.const(apart), (For(group, groups, (loop_over((self.length,), updates),)),))
@@ -158,8 +158,3 @@ class _Loops:
 
         rows = For(m, self.product.rows, (loop_over((self.product.columns,), update),))
         return For(part, build.floordiv(self.length, count), (rows,))
-
-
-import os
-
-PF = int(os.environ.get("PF", 3))

@@ -17,6 +17,7 @@ from tilecore.analysis import Conflicts, Footprint, Uniformity, rewrite_bodies
 from tilecore.context import PassContext, Phase
 from tilecore.ir import (
     Address,
+    Alloc,
     Body,
     Buffer,
     For,
@@ -57,7 +58,7 @@ def _forwarded(kernel: Kernel, launch: Launch) -> Body:
     while conflicts and arrays:
         body = rewrite_bodies(launch.body, lambda _, code: _inlining(code, arrays, launch, conflicts))  # noqa: B023
         if arrays.isdisjoint(Footprint.of(body).read):
-            body = visit.rewrite(body, lambda x: () if isinstance(x, Store) and x.buffer in arrays else None)  # noqa: B023
+            body = visit.rewrite(body, lambda x: () if isinstance(x, Store | Alloc) and x.buffer in arrays else None)  # noqa: B023
             return without_dead_code(simplified(body, Facts.of(kernel, attrs.evolve(launch, body=body))))
         arrays = arrays - Footprint.of(body).read
     return launch.body

@@ -30,6 +30,7 @@ from tilecore.ir import (
     Let,
     Level,
     Load,
+    Note,
     Op,
     Parallel,
     Scope,
@@ -42,7 +43,7 @@ from tilecore.ir import (
 from tilecore.ir.dtypes import INT32
 from tilecore.ir.linear import INDEX_TYPES, Linear
 from tilecore.ir.simplify import Facts
-from tilecore_cpu.lowering import vector_axes
+from tilecore_cpu.lowering import slow_paths, vector_axes
 from tilecore_cpu.lowering.bounds import inside
 from tilecore_cpu.lowering.offsets import Flattener
 from tilecore_cpu.lowering.ordering import ordered_accesses
@@ -65,11 +66,15 @@ class Vectorize:
 
     def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
         machine, flatten = machine_of(ctx.target.arch), Flattener()
+        remarks: list[slow_paths.Remark] = []
 
         def vectorized(launch: Launch) -> Body:
-            return _Vectorizer(machine, flatten, Aliases(kernel, launch)).body(launch.body, Facts.of(kernel, launch))
+            remarks.extend(slow_paths.of_launch(kernel, launch))
+            vectorizer = _Vectorizer(machine, flatten, Aliases(kernel, launch), remarks)
+            return vectorizer.body(launch.body, Facts.of(kernel, launch))
 
-        return attrs.evolve(visit.map_launch_bodies(kernel, vectorized), level=Level.MACHINE)
+        lowered = attrs.evolve(visit.map_launch_bodies(kernel, vectorized), level=Level.MACHINE)
+        return lowered.noting(Note(self.name, message, loc) for message, loc in remarks)
 
 
 @attrs.frozen
@@ -77,6 +82,7 @@ class _Vectorizer:
     machine: Machine
     flatten: Flattener
     aliases: Aliases
+    remarks: list[slow_paths.Remark]
 
     @property
     def lanes(self) -> int:
@@ -103,6 +109,7 @@ class _Vectorizer:
             return self.body(steps, facts.binding(steps))
         loop = vector_axes.arranged(loop, self.lanes, facts)
         facts = facts.binding(loop)
+        self.remarks.extend(slow_paths.of_loop(loop, self.lanes, facts))
         row = _Row(self, loop, facts).body()
         return serially(Parallel(loop.vars[:-1], loop.extents[:-1], row))
 

@@ -1,7 +1,7 @@
 """Time `examples/llama` beside the same model in torch.
 
-    python benchmarks/llama.py cpu      SmolLM2-135M: prefill and decode, beside float32 torch
-    python benchmarks/llama.py cuda     random bfloat16 weights in the shape of a 1B model, beside `torch.compile`
+    python benchmarks/language_model.py cpu     SmolLM2-135M: prefill and decode, beside float32 torch
+    python benchmarks/language_model.py cuda    random weights in the shape of a 1B model, beside `torch.compile`
 
 Logits are checked first. Contenders take turns, and each figure is the best of its turns. A ratio is torch's time over
 tilecore's: above 1 is faster. For one thread, set both OMP_NUM_THREADS and TILECORE_NUM_THREADS to 1.
@@ -9,6 +9,7 @@ tilecore's: above 1 is faster. For one thread, set both OMP_NUM_THREADS and TILE
 
 import sys
 import time
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -16,8 +17,10 @@ import torch
 import transformers
 from host.torch_llama import TorchLlama
 
+from tilecore.memo import RecompileWarning
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples" / "llama"))
-from model import Llama
+from llama import Llama
 from weights import FORMATS
 
 CONTEXT, PROMPT = 512, 128
@@ -44,6 +47,10 @@ def error_of(found, expected):
     return float((found.float() - expected.float()).norm() / expected.float().norm())
 
 
+def report(name, ours, theirs):
+    print(f"{name:17} tilecore {ours:7.1f} ms  torch {theirs:7.1f} ms  {theirs / ours:.2f}x", flush=True)
+
+
 def decoding(model, steps):
     model.reset(PROMPT)
     for _ in range(steps):
@@ -63,7 +70,7 @@ def on_cpu(steps=4):
         theirs = partial(peer.logits, tokens[:count], peer.places[:count], count)
         assert error_of(prefill(count), theirs()) < 1e-4
         ms = best_ms({"ours": partial(prefill, count), "torch": theirs}, 3 if count > 200 else 7)
-        print(f"prefill {count:<9} tilecore {ms['ours']:7.1f} ms  torch {ms['torch']:7.1f} ms  {ms['torch'] / ms['ours']:.2f}x")
+        report(f"prefill {count}", ms["ours"], ms["torch"])
 
     def theirs():
         for at in range(PROMPT, PROMPT + steps):
@@ -73,8 +80,7 @@ def on_cpu(steps=4):
         prefill(PROMPT, model)
     ms = best_ms({name: partial(decoding, model, steps) for name, model in models.items()} | {"torch": theirs}, 7)
     for name in models:
-        ours, peers = ms[name] / steps, ms["torch"] / steps
-        print(f"decode {name:10} tilecore {ours:7.1f} ms  torch {peers:7.1f} ms  {peers / ours:.2f}x")
+        report(f"decode {name}", ms[name] / steps, ms["torch"] / steps)
 
 
 def compiled_decoding(peer, prompt, steps, **options):
@@ -107,7 +113,9 @@ def compiled_decoding(peer, prompt, steps, **options):
 def on_gpu(steps=128, ready=lambda: None):
     torch.manual_seed(0)
     with torch.device("cuda"):
-        source = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**ONE_BILLION), dtype="bfloat16")
+        source = transformers.AutoModelForCausalLM.from_config(
+            transformers.LlamaConfig(**ONE_BILLION), dtype="bfloat16"
+        )
     peer, prompt = TorchLlama(source, CONTEXT), torch.randint(source.config.vocab_size, (PROMPT,), device="cuda")
     theirs, first, expected = compiled_decoding(peer, prompt, steps)
     models = {each: Llama(source, each, "cuda", CONTEXT) for each in FORMATS[1:]}
@@ -121,12 +129,15 @@ def on_gpu(steps=128, ready=lambda: None):
     ms = best_ms(runs | {"torch": theirs}, 5, torch.cuda.synchronize)
     print(f"{torch.cuda.get_device_name()}: torch.compile {ms['torch'] / steps:.3f} ms a token")
     for name, model in models.items():
-        size = model.head.nbytes + sum(x.nbytes for each in model.layers for x in (each.qkv, each.out, each.gate_up, each.down))
+        size = model.head.nbytes + sum(
+            x.nbytes for each in model.layers for x in (each.qkv, each.out, each.gate_up, each.down)
+        )
         ours = ms[name] / steps
         print(f"{name:10} {ours:.3f} ms  {ms['torch'] / ms[name]:.2f}x  {size / ours / 1e9:.2f} TB/s of weights")
     return source, models
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", RecompileWarning)  # for each of four formats, and five shapes
     with torch.no_grad():
         on_gpu() if sys.argv[1:] == ["cuda"] else on_cpu()

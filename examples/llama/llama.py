@@ -9,12 +9,17 @@ from weights import Matrix, stored_as
 
 
 class Tiles(NamedTuple):
+    narrow: str  # the type of GEMMs' tiles and of the cache, unless the weights are float32
+    has_matvec: bool  # whether one token takes a kernel of its own
     linear: tuple[int, int, int]
     attention: tuple[int, int]
     decoding: tuple[int, int]
 
 
-TILES = {"cpu": Tiles((256, 96, 192), (96, 64), (16, 64)), "cuda": Tiles((64, 64, 64), (64, 64), (16, 128))}
+TILES = {
+    "cpu": Tiles("float32", False, (256, 96, 192), (96, 64), (16, 64)),
+    "cuda": Tiles("bfloat16", True, (64, 64, 64), (64, 64), (16, 128)),
+}
 
 
 class Layer(NamedTuple):
@@ -45,7 +50,7 @@ class Llama:
         check_supported(config, context)
         self.context, self.heads, self.epsilon = context, config.num_attention_heads, config.rms_norm_eps
         self.tiles = TILES[self.device.type]
-        self.dtype = "bfloat16" if self.device.type == "cuda" and stored != "float32" else "float32"
+        self.dtype = "float32" if stored == "float32" else self.tiles.narrow
 
         def here(tensor):
             return tensor.detach().to(self.device)
@@ -85,7 +90,7 @@ class Llama:
 
     def _project(self, x, gain, matrix, residual=None, is_gated=False):
         values, scales, stored = matrix
-        if len(x) == 1 and self.device.type == "cuda":
+        if len(x) == 1 and self.tiles.has_matvec:
             tile = matvec_tile(len(values), x.shape[1])
             return operations.matvec(x, gain, values, scales, residual, stored, is_gated, self.epsilon, tile)
         x = x if gain is None else operations.rms_norm(x, gain, self.epsilon)
@@ -112,6 +117,8 @@ class Llama:
 
     def read(self, tokens):
         """Add a list of tokens to the conversation. Returns the logits of the next one, and puts it in `token`."""
+        if unknown := [token for token in tokens if not 0 <= token < len(self.embedding.values)]:
+            raise ValueError(f"the model has no token {unknown[0]}")
         self._make_room(len(tokens))
         return self._forward(torch.tensor(tokens, dtype=torch.int32, device=self.device))
 

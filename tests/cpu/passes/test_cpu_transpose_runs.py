@@ -1,0 +1,107 @@
+"""cpu-forward-locals and cpu-transpose-runs: threads that each read neighbours need no gather, and keep their order."""
+
+import numpy as np
+import pytest
+from cpu_kit import lowered, run
+from machines import ints, same
+
+import tilecore
+import tilecore.language as T
+from tilecore.ir import visit
+
+
+def spread_out(shape, dtype="float32"):
+    """Numbers whose sum depends on the order."""
+    rng = np.random.default_rng(0)
+    return (rng.standard_normal(shape) * 10.0 ** rng.integers(-3, 3, shape)).astype(dtype)
+
+
+def by_rows(rows, length, dtype):
+    @T.prim_func
+    def main(W: T.Tensor((rows, length), dtype), Y: T.Tensor((rows,), "float32")):
+        with T.Kernel(T.ceildiv(rows, 64), threads=64) as block:
+            row, total = block * 64 + T.get_thread_binding(), T.alloc_var("float32", init=0)
+            for k in T.serial(length):
+                total += W[row, k]
+            Y[row] = total
+
+    return main
+
+
+@pytest.mark.parametrize(("length", "dtype"), [(77, "float32"), (256, "float16"), (T.dynamic("n"), "float32")])
+def test_a_thread_for_each_row(arch, length, dtype):
+    w = spread_out((100, length if isinstance(length, int) else 45), dtype)
+    same(run(by_rows(100, length, dtype), arch, w), w.astype("float32").cumsum(1)[:, -1])
+
+
+def by_teams(run_length, shift=0):
+    @T.prim_func
+    def main(
+        W: T.Tensor((4, 48 * run_length), "float32"), X: T.Tensor((48 * run_length,), "float32"), Y: T.Tensor((64,))
+    ):
+        with T.Kernel(1, threads=64):
+            t, total = T.get_thread_binding(), T.alloc_var("float32", init=0)
+            w, x = (T.alloc_local((run_length,), "float32") for _ in "wx")
+            for step in T.serial(3):
+                for v in T.vectorized(run_length):
+                    w[v] = W[t // 16, (step * 16 + t % 16) * run_length + v]
+                    x[v] = X[(step * 16 + t % 16) * run_length + v]
+                if shift:
+                    w[1] = shift
+                for v in T.serial(run_length):
+                    total += w[v] * x[v]
+            Y[t] = total
+
+    return main
+
+
+@pytest.mark.parametrize(("run_length", "shift"), [(4, 0), (6, 0), (8, 0), (4, 5)])
+def test_a_team_for_each_row(arch, run_length, shift):
+    w, x = spread_out((4, 48 * run_length)), 2 ** ints((48 * run_length,), "float32", -2, 3)
+    func = by_teams(run_length, shift)
+    same(run(func, arch, w, x), run(func, "interp", w, x))
+
+
+@pytest.mark.parametrize("func", [by_rows(128, 96, "float32"), by_rows(128, 256, "bfloat16"), by_teams(4), by_teams(8)])
+@pytest.mark.parametrize("target", ["cpu:avx2", "cpu:avx512"])
+def test_nothing_is_gathered(func, target):
+    kernel = tilecore.compile(func, -1, target)
+    assert "gather" not in kernel.get_kernel_source()
+    assert [note.source for note in kernel.report.notes] == ["cpu-transpose-runs"]
+
+
+def test_only_an_array_that_passes_values_on_unchanged_is_dropped():
+    def arrays(func):
+        return {buffer.name for buffer in visit.buffers(lowered(func, "cpu-forward-locals"))} & {"w", "x"}
+
+    assert (arrays(by_teams(4)), arrays(by_teams(4, shift=5))) == (set(), {"w"})
+
+
+@pytest.mark.parametrize("is_reversed", [False, True])
+def test_an_array_still_holds_what_was_read_before_a_store(is_reversed):
+    @T.prim_func
+    def main(X: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=32):
+            t, held = T.get_thread_binding(), T.alloc_local((8,), "int32")
+            for v in T.serial(8):
+                held[v] = X[8 * t + v]
+            for v in T.serial(8):
+                X[8 * t + v] = held[7 - v if is_reversed else v] + 1
+
+    x = np.arange(256, dtype="int32")
+    tilecore.compile(main, target="cpu")(x)
+    same(x, np.arange(256).reshape(32, 8)[:, :: -1 if is_reversed else 1].ravel() + 1)
+
+
+def test_threads_that_read_each_others_sums_stay_in_step():
+    @T.prim_func
+    def main(W: T.Tensor((128, 40), "int32"), Y: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            t, sums = T.get_thread_binding(), T.alloc_shared((41, 128), "int32")
+            sums[0, t] = 0
+            for k in T.serial(40):
+                sums[k + 1, t] = sums[k, 127 - t] + W[t, k]
+            Y[t] = sums[40, t]
+
+    w = ints((128, 40), "int32", -99, 99)
+    same(run(main, "cpu", w), w[:, 1::2].sum(1) + w[::-1, ::2].sum(1))
