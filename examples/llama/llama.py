@@ -1,6 +1,5 @@
 """A Llama model whose every operation is a kernel of `operations`. Torch only holds the memory."""
 
-import math
 from typing import NamedTuple
 
 import operations
@@ -91,7 +90,8 @@ class Llama:
     def _project(self, x, gain, matrix, residual=None, is_gated=False):
         values, scales, stored = matrix
         if len(x) == 1 and self.tiles.has_matvec:
-            tile = matvec_tile(len(values), x.shape[1])
+            columns = min(2048, 1 << (x.shape[1] - 1).bit_length())
+            tile = 4 if x.shape[1] < 4096 else 2, columns, max(columns // 8, 32)  # eight neighbours for each thread
             return operations.matvec(x, gain, values, scales, residual, stored, is_gated, self.epsilon, tile)
         x = x if gain is None else operations.rms_norm(x, gain, self.epsilon)
         return operations.linear(x, values, scales, residual, stored, is_gated, self.dtype, self.tiles.linear)
@@ -134,9 +134,3 @@ class Llama:
             with torch.cuda.graph(self.graph):
                 self.logits = self._forward(self.token)
         return logits
-
-
-def matvec_tile(rows, width):
-    """Rows, columns and threads of a block: each thread loads 16 bytes at a time, and there are blocks to spare."""
-    columns = math.gcd(width, 2048)
-    return 4 if rows < 8192 else 8, max(columns, 64), max(columns // 8, 32)

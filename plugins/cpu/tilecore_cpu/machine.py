@@ -53,7 +53,8 @@ class Machine:
 
     @property
     def multiplies_bfloat16(self) -> bool:
-        return self.has_avx512 and "avx512bf16" in self.features
+        """Whether `vdpbf16ps` is to be used. On Intel's processors it is slower than widening to float32."""
+        return self.has_avx512 and "avx512bf16" in self.features and self.tuning.startswith(("generic", "znver"))
 
     @property
     def vector_bytes(self) -> int:

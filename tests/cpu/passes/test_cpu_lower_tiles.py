@@ -16,7 +16,11 @@ def test_a_gemm_becomes_packing_loops_and_a_multiply(dtype, total, in_pairs):
     body = lowered(matmul((128,) * 3, (32, 64, 16), dtype, total), "cpu-lower-tiles")
     [multiply] = visit.find(body, Multiply)
     assert kinds(body).isdisjoint({ir.Gemm, ir.Copy})
-    assert (multiply.pairs, multiply.b.dtype, multiply.b.dims) == (in_pairs, total, (1, 8 if in_pairs else 16, 64))
+    assert (bool(multiply.narrow), multiply.b.dtype, multiply.b.dims) == (
+        in_pairs,
+        total,
+        (1, 8 if in_pairs else 16, 64),
+    )
     assert [tile.buffer.name for tile in multiply.ahead] == ["A", "B"]
 
 

@@ -1,14 +1,17 @@
-"""ptxas has mistaken `max(0, min(n, 64)) == 64`. The generator avoids the form, and a cubin that has it is refused."""
+"""Forms that ptxas has compiled wrongly. The generator avoids them, and a cubin that shows one is refused."""
 
+import re
 import struct
 
 import numpy as np
 import pytest
-from machines import Machine, same
+from machines import Machine, ints, same
 
 import tilecore
 import tilecore.language as T
+from tilecore_cuda.toolchains.compiler import Form, Unit
 from tilecore_cuda.toolchains.miscompiles import refuse_miscompiled
+from tilecore_cuda.toolchains.nvrtc_calls import compile_unit
 
 
 def clamping(name_it):
@@ -54,3 +57,53 @@ def test_a_cubin_with_the_fused_instruction_is_refused(high, is_wrong):
             refuse_miscompiled(changed, "sm_90a")
     else:
         refuse_miscompiled(changed, "sm_90a")
+
+
+@T.prim_func
+def stepping(
+    Q: T.Tensor((32, 64), "float16"),
+    K: T.Tensor((48, 189), "float16"),
+    Sums: T.Tensor((64, 64), "float32"),
+    Y: T.Tensor((32, 64), "float32"),
+):
+    """Each iteration has a stage of its own, so the loop steps through `k`, at the start of shared memory."""
+    with T.Kernel(1, threads=64):
+        q, p, k = (T.alloc_shared((rows, 64), "float16") for rows in (32, 32, 64))
+        logits, mixed, outer = (T.alloc_fragment((rows, 64), "float32") for rows in (32, 32, 64))
+        weights = T.alloc_fragment((32, 64), "float16")
+        T.copy(Q, q)
+        T.clear(mixed)
+        for step in T.Pipelined(3, num_stages=3):
+            T.copy(K[0, step * 64], k)
+            T.gemm(q, k, logits, transpose_B=True, clear_accum=True, policy=T.GemmWarpPolicy.FullRow)
+            for i, j in T.Parallel(32, 64):
+                weights[i, j] = T.cast(logits[i, j], "int32") % 9 - 4
+            T.gemm(weights, k, mixed, policy=T.GemmWarpPolicy.FullRow)
+            T.copy(weights, p)
+            T.gemm(p, q, outer, transpose_A=True, clear_accum=True)
+            T.atomic_add(Sums, outer)
+        T.copy(mixed, Y)
+
+
+def steps_the_address_of_shared_memory(source):
+    flags = ["--gpu-architecture=sm_90a", "--device-as-default-execution-space", "--std=c++17"]
+    ptx = compile_unit(flags, Unit("kernel.cu", source), Form.PTX)[0].decode()
+    addresses = re.findall(r"cvta\.to\.shared\.u64\s+(%\w+)|mov\.u\d\d\s+(%\w+), \w*shared\w*;", ptx)
+    held = {name for pair in addresses for name in pair if name}
+    held |= {narrow for narrow, wide in re.findall(r"cvt\.u32\.u64\s+(%\w+), (%\w+);", ptx) if wide in held}
+    return not held.isdisjoint(re.findall(r"add\.s32\s+(%\w+), \1,", ptx))
+
+
+def test_no_loop_steps_the_register_that_holds_the_address_of_shared_memory():
+    source = tilecore.compile(stepping, target="cuda:sm_90a").get_kernel_source()
+    assert not steps_the_address_of_shared_memory(source)
+    assert steps_the_address_of_shared_memory(re.sub(r'asm volatile\("" :.*\(address\)\);', "", source))
+
+
+@pytest.mark.gpu
+def test_that_loop_runs_right():
+    q, k = ints((32, 64), "float16", -4, 5), ints((48, 189), "float16", -4, 5, seed=1)
+    arrays = q, k, np.zeros((64, 64), "float32"), np.zeros((32, 64), "float32")
+    found, expected = (Machine(target).run(stepping, *map(np.copy, arrays)) for target in ("cuda", "interp"))
+    same(found[2], expected[2])
+    same(found[3], expected[3])

@@ -41,6 +41,14 @@ DEVICE int at_least_zero(int x) {
   asm("{ .reg .s32 sign; shr.s32 sign, %0, 31; not.b32 sign, sign; and.b32 %0, %0, sign; }" : "+r"(x)); return x;
 }
 
+struct alignas(4) SharedBase {
+  u32 address;
+  __device__ SharedBase(const void* start) : address(__cvta_generic_to_shared(start)) {
+    asm volatile("" : "+r"(address));
+  }
+  __device__ ~SharedBase() { asm volatile("" : : "r"(address)); }
+};
+
 template <class T> DEVICE T wrap_abs(T a) { return a < 0 ? wrap_sub(T(0), a) : a; }
 
 template <class T> DEVICE T or_one(T a) { return a ? a : T(1); }

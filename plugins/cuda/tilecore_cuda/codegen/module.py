@@ -145,7 +145,10 @@ def _write_prologue(out: Writer, pointers: list[Buffer], body: str) -> None:
     if out.name(launch.thread) in mentioned and not visit.find(launch.body, isa.Wgmma):
         out.line(f"__builtin_assume(threadIdx.x < {launch.threads});")
     if "shared_base" in mentioned:
-        out.line("const u32 shared_base = __cvta_generic_to_shared(shared);")
+        # ptxas 13.0 and 13.1 take the register that gets this address for a constant, even if a loop then steps it
+        # through a buffer. The object keeps the address live to the kernel's end, so a loop needs its own register.
+        out.line("const SharedBase shared_start(shared);")
+        out.line("const u32 shared_base = shared_start.address;")
     for buffer in pointers:
         pointer, name = f"{stored_type(buffer.dtype)}*", out.name(buffer)
         if buffer.scope is Scope.GLOBAL:
