@@ -41,7 +41,7 @@ from tilecore_cpu.nodes import Prefetch, Transpose
 from tilecore_passes.rewriting.loops import serially
 
 _UNKNOWN_EXTENT = 256
-_MOST_WORK = 80  # operations in one iteration of a loop that handles several vectors at a time
+_MOST_WORK = 128  # operations in one iteration of a loop that handles several vectors at a time
 
 
 class Reach(enum.IntEnum):

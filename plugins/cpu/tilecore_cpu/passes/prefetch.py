@@ -2,8 +2,8 @@
 
 A block that reads a row, works on it and writes it uses the memory system in two short bursts. So the loop that does
 the most arithmetic also fetches, element by element, what loops of its shape will touch next: this block's, if they
-come later, and otherwise the next block's. A loop that is alone in its shape does that for itself if it has several
-rows, since the processor's own prefetcher cannot follow a tile from row to row.
+come later, and otherwise the next block's. A loop that is alone in its shape fetches a few rows ahead if it has
+several, since the processor's own prefetcher cannot follow a tile from row to row.
 """
 
 from __future__ import annotations
@@ -15,13 +15,14 @@ import attrs
 
 from tilecore.analysis import Footprint
 from tilecore.context import PassContext, Phase
-from tilecore.ir import Address, Body, Expr, Kernel, Launch, Parallel, Scope, Var, build, static, visit
+from tilecore.ir import Address, Body, Expr, Kernel, Launch, Parallel, Scope, Var, build, int_of, static, visit
 from tilecore.ir.linear import Linear
 from tilecore_cpu.lowering.ordering import ordered_accesses
 from tilecore_cpu.lowering.vector_axes import work_of
 from tilecore_cpu.nodes import Prefetch
 
 _SIZES = range(256, 1 << 15)  # iterations: fewer gain nothing, and more would not stay in the cache
+_AHEAD = 256  # elements
 
 
 @attrs.frozen
@@ -48,6 +49,10 @@ def _prefetching(kernel: Kernel, launch: Launch) -> Body:
         if host == at and _size(loop) == static(loop.extents[-1]):
             continue
         renamed = dict(zip(loop.vars, loops[host].vars, strict=True)) | (following if at <= host else {})
+        if host == at and following and 0 < (rows := _AHEAD // (static(loop.extents[-1]) or 1)) < int_of(loop.extents[-2]):
+            row, [block] = build.add(loop.vars[-2], max(rows, 2)), following
+            beyond = build.cast(build.floordiv(row, loop.extents[-2]), block.dtype)
+            renamed = {loop.vars[-2]: build.floormod(row, loop.extents[-2]), block: build.add(block, beyond)}
         for address in _streams(loop, inner):
             if address.buffer.root in kernel.params and not address.free.isdisjoint(following):
                 fetches.setdefault(host, {})[Prefetch(visit.substitute(address, renamed), loc=loop.loc)] = None
