@@ -82,6 +82,33 @@ def call_us(target, library):
     return [1e6 * min(timeit.repeat(call, number=SMALL_CALLS, repeat=ROUNDS)) / SMALL_CALLS for call in calls]
 
 
+def in_turn_us(target):
+    """A kernel of about a millisecond, a small operation of torch's that takes all its threads, and both in turn."""
+    kernel = tilecore.compile(
+        programs.matmul(T, 256, 512, 384, "float32", "float32", True, TILES[0], 2, 128), -1, target
+    )
+    ours, theirs = partial(kernel, torch.randn(256, 384), torch.randn(512, 384)), torch.randn(100_000).exp
+    calls = ours, theirs, lambda: (ours(), theirs())
+    return [1e6 * min(timeit.repeat(call, number=200, repeat=ROUNDS)) / 200 for call in calls]
+
+
+def eager_us(target):
+    """An eager call that makes its output, and the same call of its compiled kernel."""
+
+    @tilecore.jit(target=target)
+    def scale(X, factor):
+        rows, width = T.dynamic("rows"), T.const("width")
+        X: T.Tensor((rows, width), "float32")
+        Y = T.empty((rows, width), "float32")
+        with T.Kernel(rows) as row:
+            Y[row, :] = X[row, :] * factor
+        return Y
+
+    x = torch.ones(1, 576)
+    calls = partial(scale, x, 0.5), partial(scale.compile(x, 0.5), x)
+    return [1e6 * min(timeit.repeat(call, number=SMALL_CALLS, repeat=ROUNDS)) / SMALL_CALLS for call in calls]
+
+
 def main(target):
     for workload in (matmul, attention, rms_norm, softmax):
         ours, libraries = race(workload, target)
@@ -92,6 +119,8 @@ def main(target):
     for library in (np, torch):
         ours, theirs = call_us(target, library)
         print(f"{'call':12}tilecore {ours:.2f} us  {library.__name__}.add {theirs:.2f} us")
+    print("eager call  {:.2f} us  its compiled kernel {:.2f} us".format(*eager_us(target)))
+    print("in turn     a kernel {:.0f} us  torch's exp {:.0f} us  both {:.0f} us".format(*in_turn_us(target)))
 
 
 if __name__ == "__main__":

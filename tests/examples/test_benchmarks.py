@@ -14,7 +14,7 @@ torch = pytest.importorskip("torch")
 
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(FOLDER)
-    suites = importlib.import_module("suites")
+    suites, on_the_host = importlib.import_module("suites"), importlib.import_module("host.rows")
 
 
 @pytest.fixture(autouse=True)
@@ -47,3 +47,11 @@ def test_the_program_matches_its_reference(name):
 
 def test_no_two_rows_have_one_name():
     assert len(suites.ROWS) == sum(len(rows) for rows in suites.SUITES.values())
+
+
+@pytest.mark.parametrize("name", [name for name in on_the_host.ROWS if "gemv" in name and "4096" not in name])
+def test_a_gemv_of_the_cpus_benchmark_is_right_and_gathers_nothing(name):
+    program, inputs, formula = on_the_host.ROWS[name]()
+    kernel = tilecore.compile(program, -1, "cpu")
+    torch.testing.assert_close(kernel(*inputs).float(), formula(), rtol=1e-3, atol=1e-3)
+    assert "gather" not in kernel.get_kernel_source()

@@ -31,6 +31,7 @@ QUICK = [
     "tests/cpu/codegen/test_cpu_generated_code.py::test_blocks_that_add_tiles_to_one_place_lose_nothing",
     "tests/cpu/codegen/test_cpu_generated_code.py::test_the_host_has_single_instruction_atomics_if_linux_says_so",
     "tests/cpu/passes/test_cpu_lower_tiles.py::test_gemms_of_any_tile[native-tile2-float16-float16-False-True]",
+    "tests/cpu/codegen/test_cpu_narrow_types.py::test_sums_of_byte_products[dotprod-types4-True]",
     "tests/cpu/runtime/test_cpu_pool.py::test_python_threads_launch_at_once_with_tiles_of_different_sizes",
     "tests/cpu/runtime/test_cpu_pool.py::test_a_forked_child_starts_a_pool_of_its_own",
 ]

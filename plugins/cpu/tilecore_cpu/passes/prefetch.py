@@ -49,7 +49,11 @@ def _prefetching(kernel: Kernel, launch: Launch) -> Body:
         if host == at and _size(loop) == static(loop.extents[-1]):
             continue
         renamed = dict(zip(loop.vars, loops[host].vars, strict=True)) | (following if at <= host else {})
-        if host == at and following and 0 < (rows := _AHEAD // (static(loop.extents[-1]) or 1)) < int_of(loop.extents[-2]):
+        if (
+            host == at
+            and following
+            and 0 < (rows := _AHEAD // (static(loop.extents[-1]) or 1)) < int_of(loop.extents[-2])
+        ):
             row, [block] = build.add(loop.vars[-2], max(rows, 2)), following
             beyond = build.cast(build.floordiv(row, loop.extents[-2]), block.dtype)
             renamed = {loop.vars[-2]: build.floormod(row, loop.extents[-2]), block: build.add(block, beyond)}
