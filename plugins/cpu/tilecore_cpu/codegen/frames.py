@@ -231,8 +231,8 @@ class Frame:
             return fn.load(self._first(place), element, self.lanes, mask)
         if mask is None and (found_quad := self._from_quads(buffer, offset, place)):
             return found_quad
-        offsets = self._offsets(place) if mask is None else None
-        if offsets and (field := fields.loaded(fn, self._first(place), buffer.dtype, offsets)):
+        offsets = self._offsets(place) if mask is None or not mask.lanes else None
+        if offsets and (field := fields.loaded(fn, self._harmless(self._first(place), mask), buffer.dtype, offsets)):
             value = self._extracted(field, buffer.dtype)
             assert value is not None
             self._fields[value] = field

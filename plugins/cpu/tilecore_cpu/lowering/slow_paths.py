@@ -40,6 +40,8 @@ def of_loop(loop: Parallel, lanes: int, facts: Facts) -> Iterator[Remark]:
     """Remarks on a loop whose last axis becomes the lanes."""
     found = reaches(loop.body, loop.vars[-1], loop.extents[-1], narrowest(loop.extents[-1], lanes), facts)
     scattered = {(x.buffer, x.mode) for x, reach in found.items() if reach is Reach.SCATTERED}
+    if not all(map(static, loop.extents)):  # on chip, such a loop covers the few rows that exist
+        scattered = {(buffer, mode) for buffer, mode in scattered if buffer and buffer.scope is Scope.GLOBAL}
     for stmt in visit.walk(loop.body):
         loc = stmt.loc or loop.loc
         for load in visit.loads(visit.operands(stmt)):

@@ -192,9 +192,20 @@ class _Versioning:
             self.notes.append(Note(FewRows.name, message, plan.gemm.loc))
         # The count's range tells later passes that it indexes the new tiles safely.
         named = Let(count, build.maximum(build.minimum(rows, most), 1))
-        code = simplified(tuple(few), self.facts.binding((named, *few)))
+        code = _with_invariant_loads_named(tuple(few))
+        code = simplified(code, self.facts.binding((named, *code)))
         code = code if self.facts.range(rows)[1] <= most else (If(build.lt(most, rows), written, code),)
         return visit.as_body((named, *code), plans[0].gemm)
+
+
+def _with_invariant_loads_named(code: Body) -> Body:
+    """Load first what gives one value throughout, such as an expert's number, so that addresses are plain sums."""
+    own, names = Footprint.of(code), dict[Expr, Var]()
+    for load in visit.loads(operand for stmt in visit.walk(code) for operand in visit.operands(stmt)):
+        is_safe = load.buffer.scope is Scope.GLOBAL or (load.buffer.scope is Scope.LOCAL and not load.free)
+        if is_safe and own.bound.isdisjoint(load.free) and own.written.isdisjoint(roots_read(load)):
+            names[load] = Var(load.buffer.name, load.dtype)
+    return *(Let(var, load) for load, var in names.items()), *visit.substitute(code, names)
 
 
 def _inputs(plan: _Plan) -> set[Buffer]:
