@@ -107,13 +107,13 @@ class _Analysis:
                 needs = _joined(needs, self._through(body, path, end).items())
             return _joined(needs, self._all_of(Footprint.own(stmt).read))
         if isinstance(stmt, For | While):
-            end: _Needs | None = None
+            last: _Needs | None = None
             own = Footprint.own(stmt)
             needs = _joined(after, self._all_of(own.read))
-            while end != needs:
-                end = needs
+            while last != needs:
+                last = needs
                 for path, body in bodies:
-                    needs = _joined(end, self._surviving(self._through(body, path, end), own).items())
+                    needs = _joined(last, self._surviving(self._through(body, path, last), own).items())
             return needs
         if isinstance(stmt, Let) and self._can_move(stmt.value):
             after = {tile: visit.substitute(limits, {stmt.var: stmt.value}) for tile, limits in after.items()}
