@@ -105,3 +105,16 @@ def test_threads_that_read_each_others_sums_stay_in_step():
 
     w = ints((128, 40), "int32", -99, 99)
     same(run(main, "cpu", w), w[:, 1::2].sum(1) + w[::-1, ::2].sum(1))
+
+
+def test_a_store_through_a_view_of_an_array_is_kept():
+    @T.prim_func
+    def main(X: T.Tensor((32, 4), "int32"), Y: T.Tensor((32, 4), "int32")):
+        with T.Kernel(1, threads=32):
+            t, held = T.get_thread_binding(), T.alloc_local((4,), "int32")
+            T.copy(X[t, :], held)
+            T.view(held, (2, 2))[1, t % 2] = -1
+            T.copy(held, Y[t, :])
+
+    x = ints((32, 4), "int32", 0, 99)
+    same(run(main, "cpu", x), np.where(np.arange(4) == 2 + np.arange(32)[:, None] % 2, -1, x))

@@ -85,7 +85,7 @@ def _passed_through(body: Body) -> set[Buffer]:
 
     count(body, 1)
     fields = {x: max(x.dtype.bits // 4, 1) if x.dtype.is_integer else 1 for x in writes}
-    found = {x for x in writes if reads[x] <= writes[x] * fields[x] and x not in hidden}
+    found = {x for x in writes if reads[x] <= writes[x] * fields[x] and x.root not in hidden}
     return set() if visit.find(body, Threads) else found
 
 
