@@ -5,6 +5,7 @@ import contextlib
 from . import (
     alias_steps,
     control_steps,
+    decoding_steps,
     everyday_steps,
     expression_steps,
     gemm_steps,
@@ -58,6 +59,7 @@ _ALL_STEPS = _TILE_STEPS | _OTHER_STEPS | {
     everyday_steps.softmax_attention: 1, everyday_steps.fused_epilogue: 2, everyday_steps.pairs: 2,
     thread_steps.neighbours: 3, thread_steps.handover: 1, thread_steps.local_view: 1, tile_steps.long_scan: 1,
     indirect_steps.replicated: 1, indirect_steps.search: 1, model_steps.optimizer: 2, model_steps.long_rows: 2,
+    decoding_steps.thread_gemv: 3, decoding_steps.tile_gemv: 1, decoding_steps.short_gemm: 2,
 }  # fmt: skip
 _TUNED_STEPS = {
     control_steps.matmul: 5, control_steps.attention: 2, gemm_steps.masked_attention: 4, gemm_steps.epilogue: 7,
