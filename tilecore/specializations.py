@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tilecore.errors import TileError
-from tilecore.language.snapshots import Snapshot, same
+from tilecore.language.probes import is_known_by_its_text, same
+from tilecore.language.snapshots import Snapshot
 from tilecore.language.values import Value
 from tilecore.memo import Memo, RecompileWarning
 from tilecore.options import CompileOptions
@@ -33,7 +34,9 @@ def _exact(value: Any) -> Any:
         return value
     if isinstance(value, float):
         return kind, value.hex()
-    if isinstance(value, tuple | list):
+    if is_known_by_its_text(value):
+        return kind, repr(value)
+    if isinstance(value, tuple | list | frozenset):
         return kind, *map(_exact, value)
     if isinstance(value, dict):
         return kind, *map(_exact, value.items())

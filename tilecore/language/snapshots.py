@@ -13,11 +13,11 @@ No code of the user's runs for it. The functions of Python's library and of othe
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
 import enum
 import functools
-import gc
 import operator
 import os
 import pickle
@@ -29,34 +29,21 @@ from typing import Any
 import attrs
 
 from tilecore.language.bytecode import Uses, uses_of
+from tilecore.language.probes import elements_of, form_of, is_array, items_of, progress_of, same
 
 MAX_PLACES = 4096  # the walk is breadth first, so it is the state furthest from the function that is left out
 _FEW = 8  # a container of up to this many items is tested item by item
 _ABSENT, _UNCHECKED = object(), object()
 _SCALARS = (type(None), int, float, complex, str, bytes, range, enum.Enum)
-_CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque, bytearray)
+_CONTAINERS: tuple[type, ...] = (
+    tuple, list, dict, set, frozenset, collections.deque, bytearray, array.array, types.MappingProxyType,
+    type({}.keys()), type({}.values()), type({}.items()),
+)  # fmt: skip
+_BY_NAME = frozenset(("getattr", "hasattr", "attrgetter"))
 _WRAPPED = ("__wrapped__", "__func__", "fget", "func")
 _NEVER_IMPLICIT = frozenset(f"__{name}__" for name in ("eq", "hash", "repr", "del", "setattr", "delattr", "getstate"))
 _CONSTRUCTORS = frozenset(("__init__", "__new__", "__post_init__", "__attrs_post_init__"))
 _READ_EVERY_ATTRIBUTE = frozenset(("vars", "__dict__", "asdict", "astuple"))
-
-
-def same(a: Any, b: Any) -> bool:
-    """Whether two values trace alike. Unlike `==`, it tells 1 from 1.0 and True, and 0.0 from -0.0."""
-    if a is b or type(a) is not type(b):
-        return a is b
-    if isinstance(a, tuple):
-        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same, a, b)))
-    if isinstance(a, float):
-        return a.hex() == float.hex(b)
-    if _is_array(a):
-        return False
-    verdict = a == b
-    return type(verdict).__name__ == "bool" and bool(verdict)  # NumPy's bool has the same name
-
-
-def _is_array(value: Any) -> bool:
-    return hasattr(type(value), "__dlpack__")
 
 
 def _is_own(module: str | None) -> bool:
@@ -86,31 +73,6 @@ def _is_installed(module: str | None) -> bool:
 
 def _is_random_generator(value: Any) -> bool:
     return any(kind.__module__.startswith(("_random", "numpy.random")) for kind in type(value).__mro__)
-
-
-def _items(container: Any) -> tuple[Any, ...]:
-    return (*container, *container.values()) if isinstance(container, dict) else tuple(container)
-
-
-def _form(array: Any) -> tuple[Any, ...]:
-    steps = array.stride() if hasattr(array, "stride") else getattr(array, "strides", None)
-    return tuple(array.shape), array.dtype, array.device, steps
-
-
-def _elements(array: Any) -> Any:
-    """An array's bytes or, for torch, which counts the writes to a tensor, that count."""
-    if hasattr(array, "tobytes"):
-        return array.tobytes()
-    return array.data_ptr(), 0 if array.is_inference() else array._version
-
-
-def _progress(iterator: Any) -> tuple[Any, ...]:
-    """A value that changes when an iterator is advanced."""
-    frame = getattr(iterator, "gi_frame", None)
-    parts = [*gc.get_referents(iterator), *(frame.f_locals.values() if frame else ())]
-    parts = [item for part in parts for item in (part if type(part) is tuple else (part,))]
-    inner = (_progress(part) if isinstance(part, Iterator) else part for part in parts if not isinstance(part, dict))
-    return repr(iterator), operator.length_hint(iterator), frame and frame.f_lasti, *inner
 
 
 @attrs.define(eq=False)
@@ -172,14 +134,15 @@ class _Walk:
 
     def _visit(self, place: _Place, value: Any) -> None:
         self.places.append(place)
+        self._note_names(value)
         is_new = id(value) not in self._seen and not is_constant(value)
-        is_by_parts = is_new and (isinstance(value, (*_CONTAINERS, types.MethodType)) or _is_array(value))
+        is_by_parts = is_new and (isinstance(value, (*_CONTAINERS, types.MethodType)) or is_array(value))
         if not is_by_parts and not place.is_keyed and not (value is None and self._is_cache(place)):
             place.expected = value
         if not is_new:
             return
         self._seen[id(value)] = value
-        if _is_array(value):
+        if is_array(value):
             self._array(place, value)
         elif isinstance(value, types.MethodType):
             self._attribute(place, value, "__self__")
@@ -192,19 +155,30 @@ class _Walk:
             self._callable(place, value)
             self._object(place, value)
 
-    def _array(self, place: _Place, array: Any) -> None:
-        self._probe(place, _form, array)
+    def _note_names(self, value: Any) -> None:
+        """A string may name an attribute for `getattr`, as one in the code may."""
+        if isinstance(value, operator.attrgetter):
+            self.uses.attributes.update(part for path in value.__reduce__()[1] for part in path.split("."))
+        elif self._looks_up_names():
+            texts = value if isinstance(value, tuple | list) else (value,)
+            self.uses.strings.update(text for text in texts if isinstance(text, str) and text.isidentifier())
+
+    def _looks_up_names(self) -> bool:
+        return not _BY_NAME.isdisjoint(self.uses.globals) or "attrgetter" in self.uses.attributes
+
+    def _array(self, place: _Place, tensor: Any) -> None:
+        self._probe(place, form_of, tensor)
         if place.name is None or place.name in self.uses.consumed:
-            self._probe(place, _elements, array)
-            place.expected = _UNCHECKED if hasattr(array, "tobytes") else array
+            self._probe(place, elements_of, tensor)
+            place.expected = _UNCHECKED if hasattr(tensor, "tobytes") else tensor
 
     def _container(self, place: _Place, container: Any) -> None:
         is_dict = isinstance(container, dict)
         is_indexed = is_dict or isinstance(container, tuple | list)
         is_few = is_indexed and len(container) <= _FEW
         if not place.is_keyed and not (is_dict and self._is_cache(place)):
-            self._probe(place, len if is_few else _items, container)
-        if not is_few and all(map(_is_constant_type, set(map(type, _items(container))))):
+            self._probe(place, items_of if not is_few else tuple if is_dict else len, container)
+        if not is_few and all(map(_is_constant_type, set(map(type, items_of(container))))):
             return
         for key, item in list(container.items()) if is_dict else enumerate(container if is_indexed else ()):
             if not is_constant(item) or (is_few and not place.is_keyed):
@@ -225,7 +199,7 @@ class _Walk:
             isinstance(value, Iterator) and not self.is_entered(type(value).__module__)
         ):
             if self.for_side_effects:
-                self._probe(place, pickle.dumps if _is_random_generator(value) else _progress, value)
+                self._probe(place, pickle.dumps if _is_random_generator(value) else progress_of, value)
         else:
             return False
         return True
@@ -260,7 +234,7 @@ class _Walk:
         def add(source: str, holder: Any, name: str, value: Any) -> None:
             self.add(_Place(None, source, holder, name, name, is_indirect), value)
 
-        for name in sorted(uses.globals.union(annotated)):
+        for name in sorted(uses.globals.union(annotated, uses.strings if "globals" in uses.globals else ())):
             if name in space or name in uses.assigned:
                 add(f"{{operand}}.get({name!r}, ABSENT)", space, name, space.get(name, _ABSENT))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -287,7 +261,7 @@ class _Walk:
         uses, candidates = self.uses, [name for name in names if isinstance(name, str) and name.isidentifier()]
         if not _READ_EVERY_ATTRIBUTE.isdisjoint(uses.globals) or not _READ_EVERY_ATTRIBUTE.isdisjoint(uses.attributes):
             return [name for name in candidates if not name.startswith("__")]
-        parts = tuple(uses.strings) if {"getattr", "hasattr"} & uses.globals else ()
+        parts = tuple(uses.strings) if self._looks_up_names() else ()
         return [
             name for name in candidates if name in uses.attributes or name.startswith(parts) or name.endswith(parts)
         ]
@@ -300,6 +274,12 @@ class _Walk:
         for kind in (value if isinstance(value, type) else type(value)).__mro__:
             if self.is_entered(kind.__module__):
                 found |= dict.fromkeys(self._class_attributes(place, kind, isinstance(value, type)))
+        if hasattr(type(value), "__len__") and not self.for_side_effects:
+            # A library's collection, such as a torch `Sequential` or a `UserDict`, keeps its items in containers.
+            is_unread = any(
+                "__len__" in vars(kind) and not self.is_entered(kind.__module__) for kind in type(value).__mro__
+            )
+            found |= dict.fromkeys(name for name in own if is_unread and isinstance(own[name], dict | list))
         for name in found:
             self._attribute(place, value, name)
         if hasattr(type(value), "__getattr__"):  # it is likely to search a dict, as a torch module does for its parts
@@ -312,7 +292,7 @@ class _Walk:
 
     def _absent_attributes(self, place: _Place, value: Any) -> None:
         """Record that an object lacks the attributes that the code might test for, or itself add."""
-        tested = self.uses.strings if {"getattr", "hasattr"} & self.uses.globals else set()
+        tested = self.uses.strings if self._looks_up_names() else set()
         for name in sorted((self.direct.assigned if self.for_side_effects else tested) - set(vars(value))):
             self.add(_Place(place, f"{name!r} in {{parent}}.__dict__", None, f"{place.label}.{name}"), False)
 

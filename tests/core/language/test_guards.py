@@ -1,9 +1,12 @@
 """A remembered kernel serves only while all that tracing read stays the same."""
 
+import array
+import collections
 import dataclasses
 import enum
 import functools
 import gc
+import operator
 import os
 import sys
 import types
@@ -61,6 +64,8 @@ class Layer:
         self.plain = self.slot = self._hidden = self.scale_2 = self.calls = 1
         self.inner, self.items, self.table = types.SimpleNamespace(deep=1), [1], {"a": [1]}
         self.long, self.members, self.array, self.function = list(range(1, 99)), {1}, np.ones(2), lambda: 1
+        self.ordered, self.wrapped, self.packed = {"a": 1, "b": 2}, collections.UserDict(a=1), array.array("i", [1])
+        self.proxy, self.view, self.label = types.MappingProxyType(self.table), self.ordered.values(), "plain"
 
     @property
     def computed(self):
@@ -104,6 +109,14 @@ STATE = {
     "long list": (lambda it: it.long[0], lambda it, _: it.long.__setitem__(0, 2)),
     "set": (lambda it: max(it.members), lambda it, _: it.members.add(2)),
     "new key": (lambda it: it.table.get("b", 1), lambda it, _: it.table.update(b=2)),
+    "order": (lambda it: next(iter(it.ordered.values())), lambda it, _: it.ordered.update(a=it.ordered.pop("a"))),
+    "library's collection": (lambda it: it.wrapped["a"], lambda it, _: it.wrapped.update(a=2)),
+    "packed array": (lambda it: it.packed[0], lambda it, _: it.packed.insert(0, 2)),
+    "proxy": (lambda it: len(it.proxy), lambda it, _: it.table.update(b=2)),
+    "view": (lambda it: min(it.view), lambda it, _: it.ordered.update(a=3)),
+    "name in a variable": (lambda it: getattr(it, it.label), setter("plain")),
+    "attrgetter": (operator.attrgetter("inner.deep"), lambda it, _: setattr(it.inner, "deep", 2)),
+    "globals": (lambda _: globals()["FACTOR"], lambda _, patch: patch.setattr(THIS, "FACTOR", 2)),
     "array": (lambda it: it.array[1], lambda it, _: it.array.fill(2)),
     "array's shape": (lambda it: it.array.shape[0] - 1, setter("array", np.ones(3))),
     "stored function": (lambda it: it.function(), setter("function", lambda: 2)),
@@ -128,6 +141,37 @@ def test_a_change_is_seen(name, style, monkeypatch):
     assert (call(layer), kernel_for(layer)) == (1, kernel_for(layer))
     change(layer, monkeypatch)
     assert (call(layer), kernel_for(layer)) == (2, kernel_for(layer))
+
+
+@styles
+@pytest.mark.parametrize(
+    ("read", "first", "second"),
+    [
+        (float, np.float32(0.0), np.float32(-0.0)),
+        (max, frozenset([0.0]), frozenset([-0.0])),
+        (max, {0.0: "key"}, {-0.0: "key"}),
+        (lambda numbers: numbers.stop, range(0, 3, 2), range(0, 4, 2)),
+        (lambda number: number.imag, 0j, complex(0, -0.0)),
+    ],
+)
+def test_values_that_python_holds_equal_are_told_apart(read, first, second, style):
+    state = [first]
+    by_argument, by_state = style(read)[0], style(lambda _: read(state[0]))[0]
+    for state[0] in (first, second):
+        assert by_argument(state[0]).hex() == by_state().hex() == float(read(state[0])).hex()
+
+
+def test_torchs_collections_and_uncounted_writes():
+    nn = pytest.importorskip("torch").nn
+    layers, heads = nn.Sequential(nn.LayerNorm(1, eps=1)), nn.ModuleDict({"a": nn.Dropout(0.5)})
+    call = eager(lambda _: layers[0].eps * len(layers) * heads["a"].p * layers[0].weight.item())[0]
+    changes = [
+        lambda: setattr(layers[0], "eps", 2),
+        lambda: layers.append(nn.Identity()),
+        lambda: setattr(heads["a"], "p", 1),
+        lambda: layers[0].weight.data.mul_(2),
+    ]
+    assert [(call(), change())[0] for change in changes] + [call()] == [0.5, 1, 2, 4, 8]
 
 
 def test_a_macro_of_an_object():

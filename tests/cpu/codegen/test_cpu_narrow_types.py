@@ -132,3 +132,16 @@ def test_gemms_of_narrow_types_with_a_partial_group(arch, types, flips):
 
     a, b = (extreme(s, t, 0) if total == "int32" else ints(s, t, -99, 99) for s, t in zip(shapes, types, strict=True))
     same(run(main, arch, a, b), (a.T if flips[0] else a).astype(int) @ (b.T if flips[1] else b).astype(int))
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(16, "float32"), (16, "bfloat16"), (11, "int8"), (4, "int32")])
+def test_a_small_table_is_looked_up_in_registers(arch, size, dtype):
+    @T.prim_func
+    def main(Table: T.Tensor((size,), dtype), Codes: T.Tensor((203,), "int32"), Y: T.Tensor((203,), dtype)):
+        with T.Kernel(1):
+            for k in T.Parallel(203):
+                Y[k] = Table[Codes[k]]
+
+    table, codes = ints((size,), dtype, -99, 99), ints((203,), "int32", -3, 20)
+    same(run(main, arch, table, codes), np.where((codes >= 0) & (codes < size), table[codes % size], 0))
+    assert "gather" not in source(main, "cpu:avx2")

@@ -17,7 +17,7 @@ from tilecore.errors import InternalError
 from tilecore.ir import Address, Body, Buffer, Const, DType, Expr, Load, Op, Scope, Var, build, visit
 from tilecore.ir.dtypes import INT32, INT64
 from tilecore.ir.linear import Linear
-from tilecore_cpu.codegen import dot_products, fields, runs
+from tilecore_cpu.codegen import dot_products, fields, runs, tables
 from tilecore_cpu.codegen.arithmetic import Arithmetic
 from tilecore_cpu.codegen.assembly import Function, Value, constant, register_type, size_of, type_of
 from tilecore_cpu.lowering import byte_products
@@ -239,6 +239,9 @@ class Frame:
             return value
         if mask is None and (found := self._runs(place)):
             return runs.load(fn, self._first(place), element, self.lanes, found)
+        if place.spread and not place.base.lanes and (size := tables.size_of_table(buffer, self.machine)):
+            # A tensor's bounds are a condition around this load, so nothing sees what a stray index finds.
+            return tables.looked_up(fn, self._harmless(place.base, mask), element, size, self.value(offset, need))
         return fn.load(self._pointer(place, need), element, self.lanes, mask)
 
     def _from_quads(self, buffer: Buffer, offset: Expr, place: _Place) -> Value | None:

@@ -12,6 +12,7 @@ from tilecore.ir import (
     For,
     Kernel,
     Launch,
+    Load,
     Loc,
     Mode,
     Op,
@@ -19,6 +20,7 @@ from tilecore.ir import (
     Scope,
     Stmt,
     Store,
+    Var,
     While,
     build,
     static,
@@ -40,6 +42,8 @@ def of_loop(loop: Parallel, lanes: int, facts: Facts) -> Iterator[Remark]:
     """Remarks on a loop whose last axis becomes the lanes."""
     found = reaches(loop.body, loop.vars[-1], loop.extents[-1], narrowest(loop.extents[-1], lanes), facts)
     scattered = {(x.buffer, x.mode) for x, reach in found.items() if reach is Reach.SCATTERED}
+    # The compiler's own buffers have no line, and a small table is kept in registers.
+    scattered = {(x, mode) for x, mode in scattered if x and x.loc and (static(build.product(x.shape)) or 17) > 16}
     if not all(map(static, loop.extents)):  # on chip, such a loop covers the few rows that exist
         scattered = {(buffer, mode) for buffer, mode in scattered if buffer and buffer.scope is Scope.GLOBAL}
     for stmt in visit.walk(loop.body):
@@ -47,7 +51,7 @@ def of_loop(loop: Parallel, lanes: int, facts: Facts) -> Iterator[Remark]:
         for load in visit.loads(visit.operands(stmt)):
             if (load.buffer, Mode.READ) in scattered and not _is_transposed(load.buffer, loop):
                 yield _scattered(load.buffer, "read"), loc
-        if isinstance(stmt, Atomic) and stmt.buffer.scope is Scope.GLOBAL:
+        if isinstance(stmt, Atomic) and stmt.buffer.scope is Scope.GLOBAL and not _adds_a_tile(stmt):
             yield (
                 f"each update of `{stmt.buffer.name}` locks its cache line; sum in a tile first, and add that once",
                 loc,
@@ -63,10 +67,16 @@ def of_loop(loop: Parallel, lanes: int, facts: Facts) -> Iterator[Remark]:
                 yield f"`{op.name}` of float64 calls the C library for each element; that of float32 takes vectors", loc
 
 
+def _adds_a_tile(update: Atomic) -> bool:
+    """Whether an update's value is just an element of a tile, as the remedy would have it."""
+    value = update.value.args[0] if isinstance(update.value, Op) and update.value.name == "cast" else update.value
+    return isinstance(value, Var) or (isinstance(value, Load) and value.buffer.scope is Scope.SHARED)
+
+
 def _scattered(buffer: Buffer, how: str) -> str:
     return (
         f"`{buffer.name}` is {how} one element at a time; let its last index grow by one from each iteration, "
-        "or thread, to the next"
+        "or thread, to the next, and pack a power of two of fields in a word"
     )
 
 

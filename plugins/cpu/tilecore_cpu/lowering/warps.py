@@ -19,6 +19,7 @@ from tilecore.ir import (
     Var,
     Vote,
     build,
+    static,
 )
 from tilecore.ir.dtypes import BOOL, INT32, UINT32
 from tilecore_cpu.lowering.variables import assign, variable
@@ -39,6 +40,11 @@ def shuffle(stmt: Shuffle, thread: Var, threads: int) -> Body:
     first = build.mul(build.floordiv(thread, stmt.width), stmt.width)
     if stmt.kind == "index":
         source = build.add(first, build.floormod(operand, stmt.width))
+    elif stmt.kind == "xor" and 0 < (mask := static(operand) or 0) < stmt.width:
+        # As a sum, so that the part which differs between a vector's lanes is seen to be a fixed pattern.
+        bits = [1 << at for at in range(mask.bit_length()) if mask >> at & 1]
+        flips = (build.mul(build.floormod(build.floordiv(thread, bit), 2), -2 * bit) for bit in bits)
+        source = build.total([thread, mask, *flips])
     else:
         source = build.op({"up": "sub", "down": "add", "xor": "bit_xor"}[stmt.kind], thread, operand)
         inside = build.le(operand, own) if stmt.kind == "up" else build.lt(source, build.add(first, stmt.width))

@@ -41,7 +41,7 @@ from tilecore_passes.rewriting.simplification import simplified
 
 @attrs.frozen
 class ForwardLocals:
-    """Replace the loads of a local array by the formula that filled it, where each element is read about once."""
+    """Replace the loads of a local array by the formula that filled it, where few loads read each element."""
 
     name = "cpu-forward-locals"
     phase = Phase.LOWER
@@ -65,7 +65,7 @@ def _forwarded(kernel: Kernel, launch: Launch) -> Body:
 
 
 def _passed_through(body: Body) -> set[Buffer]:
-    """The local arrays that are read no more often than written. A word counts for the fields that it may hold."""
+    """The local arrays whose elements are read at most twice, or else once for each field that they may hold."""
     writes, reads = collections.Counter[Buffer](), collections.Counter[Buffer]()
     hidden = {buffer.root for buffer in visit.buffers(body) if buffer.base}
 
@@ -84,8 +84,8 @@ def _passed_through(body: Body) -> set[Buffer]:
                 count(inner, times * (static(stmt.extent) or 1024) if isinstance(stmt, For) else times)
 
     count(body, 1)
-    fields = {x: max(x.dtype.bits // 4, 1) if x.dtype.is_integer else 1 for x in writes}
-    found = {x for x in writes if reads[x] <= writes[x] * fields[x] and x.root not in hidden}
+    fields = {x: x.dtype.bits // 4 if x.dtype.is_integer else 1 for x in writes}
+    found = {x for x in writes if reads[x] <= writes[x] * max(fields[x], 2) and x.root not in hidden}
     return set() if visit.find(body, Threads) else found
 
 

@@ -10,7 +10,7 @@ ranges too, of a size that shrinks towards the end. The caller then shuts the ga
 never for one that has yet to wake. A second caller that finds the pool taken runs its own blocks, and tries again
 between ranges. Each thread keeps one arena, which grows to the largest that it has needed and ends with the thread.
 
-Once torch is loaded, the job goes to its OpenMP threads in place of the workers, provided that they are about as many.
+Once torch is loaded, its threads may take the workers' place: see `openmp.py`.
 
 Between ranges, Python's main thread looks ten times a second for a Ctrl-C, and then ends the launch as `INTERRUPTED`.
 """
@@ -19,7 +19,6 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import ctypes
-import functools
 import os
 import signal
 import sys
@@ -39,7 +38,6 @@ _SMALL_LAUNCH = 30_000  # instructions: about what waking a thread costs
 _LONGEST_RANGE = 1 << 28  # instructions, unless one block has more: a Ctrl-C waits for the ranges that have begun
 _POLL_NANOSECONDS = 100_000_000
 _SPINS = 400  # times that a thread yields the processor before it sleeps: a little over 0.1 ms
-_OMP_PAUSE_SOFT = 1
 _SPARE_FAULTS = "\n".join(
     f"  call i32 @sigdelset(ptr %signals, i32 {fault:d})"
     for fault in (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGPROF)  # and a profiler's
@@ -72,8 +70,6 @@ _SOURCE = f"""
 @job.longest = internal global i64 0
 @job.threads = internal global i64 0
 @is_given = internal global i1 false
-@omp.parallel = internal global ptr null
-@omp.count = internal global ptr null
 @main = internal global i64 0
 @variable = internal constant [21 x i8] c"TILECORE_NUM_THREADS\\00"
 
@@ -96,12 +92,6 @@ define void @reset() {{
   store i64 0, ptr @taken
   store i64 0, ptr @gate
   store ptr null, ptr @omp.parallel
-  ret void
-}}
-
-define void @share(ptr %parallel, ptr %count) {{
-  store ptr %count, ptr @omp.count
-  store atomic ptr %parallel, ptr @omp.parallel release, align 8
   ret void
 }}
 
@@ -136,22 +126,27 @@ fail:
   ret ptr null
 }}
 
-; Whether a Ctrl-C is pending, which this consumes. %due holds the time of the next look, or zero before the first.
-; It runs no Python code, and leaves the signal alone if the program has a handler of its own.
-define internal i1 @interrupted(ptr %due) {{
-entry:
+define internal i64 @nanoseconds() {{
   %time = alloca [2 x i64]
-  %self = call i64 @pthread_self()
-  %main = load i64, ptr @main
-  %ours = icmp eq i64 %self, %main
-  br i1 %ours, label %clock, label %no
-clock:
   call i32 @clock_gettime(i32 {time.CLOCK_MONOTONIC}, ptr %time)
   %seconds = load i64, ptr %time
   %second = getelementptr i64, ptr %time, i64 1
   %part = load i64, ptr %second
   %whole = mul i64 %seconds, 1000000000
   %now = add i64 %whole, %part
+  ret i64 %now
+}}
+
+; Whether a Ctrl-C is pending, which this consumes. %due holds the time of the next look, or zero before the first.
+; It runs no Python code, and leaves the signal alone if the program has a handler of its own.
+define internal i1 @interrupted(ptr %due) {{
+entry:
+  %self = call i64 @pthread_self()
+  %main = load i64, ptr @main
+  %ours = icmp eq i64 %self, %main
+  br i1 %ours, label %clock, label %no
+clock:
+  %now = call i64 @nanoseconds()
   %when = load i64, ptr %due
   %early = icmp slt i64 %now, %when
   br i1 %early, label %no, label %wind
@@ -223,7 +218,7 @@ done:
 }}
 
 ; Work on the job, if this thread can get an arena for it.
-define internal void @help(ptr %unused) {{
+define internal void @help() {{
   %bytes = load i64, ptr @job.bytes
   %arena = call ptr @arena(i64 %bytes)
   %none = icmp eq ptr %arena, null
@@ -290,7 +285,7 @@ enter:
   %inside = extractvalue {{i64, i1}} %swap, 1
   br i1 %inside, label %prepare, label %knock
 prepare:
-  call void @help(ptr null)
+  call void @help()
   br label %leave
 leave:
   atomicrmw sub ptr @gate, i64 2 seq_cst
@@ -345,30 +340,6 @@ done:
   ret void
 }}
 
-; The size of this thread's OpenMP team if the job should go to it, or else zero. Torch takes a thread for each core
-; where the pool takes one for each of a core's two hardware threads.
-define internal i64 @team(i64 %threads) {{
-  %parallel = load atomic ptr, ptr @omp.parallel acquire, align 8
-  %absent = icmp eq ptr %parallel, null
-  br i1 %absent, label %no, label %ask
-ask:
-  %count = load ptr, ptr @omp.count
-  %narrow = call i32 %count()
-  %size = sext i32 %narrow to i64
-  %is_given = load i1, ptr @is_given
-  %half = lshr i64 %threads, 1
-  %some = call i64 @llvm.smax.i64(i64 %half, i64 2)
-  %least = select i1 %is_given, i64 %threads, i64 %some
-  %few = icmp slt i64 %size, %least
-  %many = icmp sgt i64 %size, %threads
-  %unlike = or i1 %few, %many
-  br i1 %unlike, label %no, label %yes
-yes:
-  ret i64 %size
-no:
-  ret i64 0
-}}
-
 ; Share out the published job from %begin on. The caller has taken the pool.
 define internal i64 @lead(ptr %arena, i64 %begin) {{
   store i64 %begin, ptr @next
@@ -386,9 +357,7 @@ choose:
   %has_team = icmp sgt i64 %team, 1
   br i1 %has_team, label %borrow, label %open
 borrow:
-  store i64 %team, ptr @job.threads
-  %parallel = load ptr, ptr @omp.parallel
-  call void %parallel(ptr @help, ptr null, i32 0, i32 0)
+  call void @borrow(i64 %team)
   br label %done
 open:
   call void @staff(i64 %threads)
@@ -513,24 +482,15 @@ def address() -> int:
         if not _code:
             _code.append(_create())
         if not _shared and "torch._C" in sys.modules:
-            _shared.append(_share(_code[0]))
+            _shared.append(openmp.share(_code[0]["share"]))
     return int(_code[0]["run"])
 
 
 def _create() -> Any:
     from tilecore_native import jit
 
-    code = jit.compile_and_load(_SOURCE, ["begin", "reset", "run", "share"])
+    code = jit.compile_and_load(_SOURCE + openmp.SOURCE, ["begin", "reset", "run", "share"])
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(code))  # the workers outlive the interpreter's last collection
     ctypes.PYFUNCTYPE(None, ctypes.c_uint64)(code["begin"])(threading.main_thread().ident)
     os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(code["reset"]))
     return code
-
-
-def _share(code: Any) -> Any:
-    if (library := openmp.of_torch()) is not None:
-        # A launch may be the first to start the threads. They end before a fork, or torch would hang in the child.
-        os.register_at_fork(before=functools.partial(library.omp_pause_resource_all, _OMP_PAUSE_SOFT))
-        share = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(code["share"])
-        share(library.GOMP_parallel, library.omp_get_max_threads)
-    return library
