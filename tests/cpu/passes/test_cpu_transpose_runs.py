@@ -118,3 +118,20 @@ def test_a_store_through_a_view_of_an_array_is_kept():
 
     x = ints((32, 4), "int32", 0, 99)
     same(run(main, "cpu", x), np.where(np.arange(4) == 2 + np.arange(32)[:, None] % 2, -1, x))
+
+
+def test_a_loop_that_carries_nothing_runs_along_memory(arch):
+    @T.prim_func
+    def main(X: T.Tensor((4, 500), "float16"), Y: T.Tensor((4, 500), "float16")):
+        with T.Kernel(1, threads=128):
+            t, held = T.get_thread_binding(), T.alloc_local((8,), "float16")
+            scale = X[t // 32, t % 32]
+            for step in T.serial(2):
+                T.copy(X[t // 32, (step * 32 + t % 32) * 8], held)
+                for v in T.serial(8):
+                    held[v] *= scale
+                T.copy(held, Y[t // 32, (step * 32 + t % 32) * 8])
+
+    x = ints((4, 500), "float16", -9, 9)
+    same(run(main, arch, x), x * x[:, np.arange(500) // 8 % 32])
+    assert "scatter" not in tilecore.compile(main, -1, arch).get_kernel_source()

@@ -4,7 +4,7 @@ Within `Lanes`, whatever does not depend on the lane stays a scalar. An offset i
 which decides the access: nothing makes it a scalar's, the lane itself a vector's, a fixed pattern a few vectors'
 and shuffles, and anything else a gather or scatter.
 
-Expressions never branch. Both sides of a `select` are evaluated, and the conditions only mask the loads under them.
+Conditions never branch. Both sides of a `select` are evaluated, and the conditions only mask the loads under them.
 """
 
 from __future__ import annotations
@@ -227,8 +227,8 @@ class Frame:
         mask = self._mask(need)
         if consecutive and (mask is None or not mask.lanes):
             return fn.load(self._harmless(self._first(place), mask), element, self.lanes)
-        if consecutive:
-            return fn.load(self._first(place), element, self.lanes, mask)
+        if consecutive and mask:
+            return self._masked_load(self._first(place), element, mask)
         if mask is None and (found_quad := self._from_quads(buffer, offset, place)):
             return found_quad
         offsets = self._offsets(place) if mask is None or not mask.lanes else None
@@ -243,6 +243,17 @@ class Frame:
             # A tensor's bounds are a condition around this load, so nothing sees what a stray index finds.
             return tables.looked_up(fn, self._harmless(place.base, mask), element, size, self.value(offset, need))
         return fn.load(self._pointer(place, need), element, self.lanes, mask)
+
+    def _masked_load(self, first: Value, element: str, mask: Value) -> Value:
+        """Without AVX-512, narrow elements are masked one by one. So that is kept for lanes that disagree."""
+        fn = self.function
+        if self.machine.has_avx512 or size_of(element) >= 4:
+            return fn.load(first, element, self.lanes, mask)
+        result, is_partial = fn.slot(element, self.lanes), fn.any(fn.binary("xor", mask, -1))
+        fn.store(result, fn.load(self._harmless(first, fn.binary("xor", is_partial, -1)), element, self.lanes))
+        with fn.when(fn.binary("and", is_partial, fn.any(mask))):
+            fn.store(result, fn.load(first, element, self.lanes, mask))
+        return fn.load(result, element, self.lanes)
 
     def _from_quads(self, buffer: Buffer, offset: Expr, place: _Place) -> Value | None:
         """A load by way of a transposition, if it is one of four neighbours that every lane is certain to read."""

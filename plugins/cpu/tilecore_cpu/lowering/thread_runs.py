@@ -37,8 +37,6 @@ def _step(load: Load, var: Var) -> float:
     return min(steps, default=math.inf)
 
 
-def carries_runs(loop: For, thread: Var) -> bool:
-    """Whether a thread's loop reads such runs into a value that it carries from one iteration to the next."""
-    own = Footprint.of(loop.body)
-    is_long = (static(loop.extent) or QUAD) >= QUAD
-    return is_long and bool(own.read & own.written) and bool(runs_of(loop.body, loop.var, thread))
+def has_runs(loop: For, thread: Var) -> bool:
+    """Whether a thread's loop reads such runs, and they are long enough to pay."""
+    return (static(loop.extent) or QUAD) >= QUAD and bool(runs_of(loop.body, loop.var, thread))

@@ -53,15 +53,20 @@ class ForwardLocals:
 
 
 def _forwarded(kernel: Kernel, launch: Launch) -> Body:
+    """Try to do without all the arrays, and then again without those that are still read."""
     arrays = _passed_through(launch.body)
-    conflicts = Conflicts(kernel, launch) if arrays else None
-    while conflicts and arrays:
-        body = rewrite_bodies(launch.body, lambda _, code: _inlining(code, arrays, launch, conflicts))  # noqa: B023
+    while arrays:
+        body = _without(arrays, launch, Conflicts(kernel, launch))
         if arrays.isdisjoint(Footprint.of(body).read):
-            body = visit.rewrite(body, lambda x: () if isinstance(x, Store | Alloc) and x.buffer in arrays else None)  # noqa: B023
             return without_dead_code(simplified(body, Facts.of(kernel, attrs.evolve(launch, body=body))))
         arrays = arrays - Footprint.of(body).read
     return launch.body
+
+
+def _without(arrays: Set[Buffer], launch: Launch, conflicts: Conflicts) -> Body:
+    body = rewrite_bodies(launch.body, lambda _, code: _inlining(code, arrays, launch, conflicts))
+    body = visit.rewrite(body, lambda stmt: () if isinstance(stmt, Store | Alloc) and stmt.buffer in arrays else None)
+    return without_dead_code(body)
 
 
 def _passed_through(body: Body) -> set[Buffer]:

@@ -26,7 +26,7 @@ from tilecore.ir.dtypes import BOOL, INT32, INT64
 from tilecore_cpu.lowering import warps
 from tilecore_cpu.lowering.ordering import ordered_accesses, own_ordered_accesses
 from tilecore_cpu.lowering.replication import private_locals, replicated
-from tilecore_cpu.lowering.thread_runs import carries_runs
+from tilecore_cpu.lowering.thread_runs import has_runs
 from tilecore_cpu.lowering.variables import assign, variable
 from tilecore_cpu.nodes import Multiply
 from tilecore_passes.analysis.dead_code import without_dead_code
@@ -155,7 +155,7 @@ class _Lowering:
             return False
         if isinstance(stmt, ir.MakeTensor):
             return stmt.address.pure
-        if any(isinstance(x, ir.For) and not self._is_per_thread(x) and carries_runs(x, self.thread) for x in inner):
+        if any(isinstance(x, ir.For) and not self._is_per_thread(x) and has_runs(x, self.thread) for x in inner):
             return False  # `cpu-transpose-runs` wants that loop outside
         short = isinstance(stmt, ir.For) and 0 < (ir.static(stmt.extent) or 0) <= _SHORT_LOOP
         if isinstance(stmt, ir.For | ir.While) and not short and not self._is_per_thread(stmt):

@@ -7,7 +7,7 @@
                                                              total[t] += terms[t, 0];  total[t] += terms[t, 1];  ...
 
 The generator loads four neighbours of each lane at once, and transposes them in registers. A loop whose only run is
-one of 32-bit elements needs no tile of terms, and is just unrolled.
+one of 32-bit elements needs no tile of terms, and is just unrolled. One that carries nothing becomes parallel.
 """
 
 from __future__ import annotations
@@ -87,6 +87,8 @@ def _transposed(kernel: Kernel, launch: Launch, lanes: int, notes: list[Note]) -
         if len(list(visit.walk(stmt.body))) > _LONGEST_BODY or not (runs := runs_of(stmt.body, loop.var, thread)):
             return None
         conflicts, found = Conflicts(kernel, launch, site.facts), ordered_accesses(stmt.body)
+        if both := _as_one_loop(loop, stmt, conflicts):
+            return _within(outer, (both,))
         if conflicts.across_iterations(found, found, [thread], own.bound | {each.var for each in loops}):
             return None
         notes.append(Note(TransposeRuns.name, _NOTE, loop.loc))
@@ -97,6 +99,22 @@ def _transposed(kernel: Kernel, launch: Launch, lanes: int, notes: list[Note]) -
 
     body = rewrite_at(launch.body, Site.of(kernel, launch), rule)
     return body if body == launch.body else simplified(body, Facts.of(kernel, attrs.evolve(launch, body=body)))
+
+
+def _as_one_loop(loop: For, threads: Parallel, conflicts: Conflicts) -> Parallel | None:
+    """Both loops as one, if no iteration depends on another. A thread's team and its place there get an axis each."""
+    [thread], count = threads.vars, static(threads.extents[0]) or 0
+    exprs = visit.subexpressions(operand for stmt in visit.walk(threads.body) for operand in visit.operands(stmt))
+    moduli = (static(x.args[1]) for x in exprs if isinstance(x, Op) and x.name == "floormod" and x.args[0] is thread)
+    size = next((modulus for modulus in moduli if modulus and modulus > 0 and count % modulus == 0), count)
+    team, member = Var("team", INT32), Var("member", INT32)
+    body = visit.substitute(threads.body, {thread: build.add(build.mul(team, size), member)})
+    both = Parallel((team, member, loop.var), build.shape_of((count // size, size, loop.extent)), body, loc=loop.loc)
+    facts = conflicts.facts.binding(both)
+    body = simplified(body, facts)
+    found = ordered_accesses(body)
+    is_carried = conflicts.under(facts).across_iterations(found, found, both.vars, Footprint.of(body).bound)
+    return None if is_carried else attrs.evolve(both, body=body)
 
 
 def _carried_first(expr: Expr, loop: Footprint) -> Expr | None:
@@ -177,9 +195,7 @@ class _Nest:
             For(part, parts, self._part(first, count, build.mul(part, size), size, schedule)),
             For(rest, build.sub(extent, done), (loop_over((count,), remaining),)),
         )
-        body: Body = (For(vector, build.const(together // count), steps),)
-        for loop in reversed(self.outer):
-            body = (attrs.evolve(loop, body=body),)
+        body = _within(self.outer, (For(vector, build.const(together // count), steps),))
         return (For(group, build.const(threads // together), body),)
 
     def _part(self, first: Expr, count: int, start: Expr, size: int, schedule: _Schedule) -> Body:
@@ -203,6 +219,12 @@ class _Nest:
 
         rounds = For(round_, build.const(size // unroll), (loop_over((count,), unrolled),))
         return (loop_over((count, size), stage), rounds) if tiles else (rounds,)
+
+
+def _within(loops: Sequence[For], body: Body) -> Body:
+    for loop in reversed(loops):
+        body = (attrs.evolve(loop, body=body),)
+    return body
 
 
 def _prefetch(run: Load, distance: int) -> Stmt:
