@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from tilecore.analysis import Aliases, Footprint, Liveness, Path, Position, rewrite_bodies
+from tilecore.analysis import Aliases, Footprint, Liveness, Path, Position, Uniformity, rewrite_bodies
 from tilecore.context import PassContext, Phase
 from tilecore.ir import (
     Alloc,
@@ -85,6 +85,7 @@ class _Versioning:
         self.launch, self.machine, self.notes = launch, machine, notes
         self.facts, self.aliases = Facts.of(kernel, launch), Aliases(kernel, launch)
         self.limits, self.liveness = demanded(kernel, launch), Liveness(launch.body, allocations_clear=False)
+        self.varies = Uniformity.of(launch).varies
 
     def body(self) -> Body:
         loops: dict[Position, list[_Plan]] = {}
@@ -175,6 +176,8 @@ class _Versioning:
             return value
 
         a, b = element(gemm.a, gemm.transpose_a), element(gemm.b, not gemm.transpose_b)
+        if any(self.varies(operand(*(Var(name, INT32) for name in "nsk"))) for operand in (a, b)):
+            return None  # it matters which thread computes an element
         few, many, along_k = (b, a, not gemm.transpose_a) if is_turned else (a, b, gemm.transpose_b)
         steps = loop.extent if loop else build.ONE
         most_steps = max(int(self.facts.range(steps)[1]), 1)
