@@ -175,10 +175,12 @@ def early_return(w):
     """Some blocks have nothing more to do."""
     if not w.may_return:
         raise NoRoom
-    with scope(w, f"if {w.condition()}"):
+    with scope(w, f"if {(condition := w.condition())}"):
         w.take(w.chance(0.4))
     with w.changing(depth=w.depth + 1):
-        w.emit(w.pick(["return", "return", "T.thread_return()"]))
+        form = w.pick(["return", "return", "T.thread_return()"])
+        # Under a test of an unrolled loop's counter, `return` is Python's own, and would skip the later launches too.
+        w.emit("T.thread_return()" if condition.startswith("u") else form)
     w.take(1)
 
 
