@@ -16,7 +16,7 @@ from tilecore.bundle import Report
 from tilecore.context import PassContext, Target
 from tilecore.errors import TileError
 from tilecore.gate import Gate, is_dynamo_tracing
-from tilecore.gradients import Gradient, Names, Request
+from tilecore.gradients import Gradient, Names, Request, Substitute
 from tilecore.ir import Buffer, DType, Expr, History, Kernel, Level, Var, static, visit
 from tilecore.pipeline import Pipeline
 from tilecore.running import Step, is_foreign, passes_done, without_composites
@@ -146,6 +146,15 @@ class CompiledKernel(functools.partial[Any]):
         then the floating-point arguments that the kernel writes.
         """
         self.gradient = Gradient(Request(backward, saved, wrt).resolve(self.signature))
+
+    def with_autograd(self, make: Callable[[CompiledKernel], Callable[..., Any]]) -> CompiledKernel:
+        """A copy whose calls that need a gradient go to the function `make(self)`, with the same arguments.
+
+        That must do what the kernel does, by operations that autograd records. Any other call is the kernel's own.
+        """
+        twin = self.__copy__()
+        twin.gradient = Gradient(Substitute(make(self)))
+        return twin
 
     if sys.version_info >= (3, 13):  # only where it is needed: torch 2.11 cannot trace a descriptor in a module
 

@@ -57,6 +57,14 @@ class Backward:
     wrt: tuple[int | None, ...]  # positions of inputs, and None for an absent tensor
 
 
+@attrs.frozen(eq=False)
+class Substitute(Backward):
+    """`function(*arguments)` makes the call in the kernel's place, and records it for autograd by itself."""
+
+    saved: tuple[int | Constant, ...] = ()
+    wrt: tuple[int | None, ...] = ()
+
+
 def _names(given: Names) -> tuple[str, ...] | None:
     return None if given is None else (given,) if isinstance(given, str) else tuple(given)
 

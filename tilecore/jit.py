@@ -79,6 +79,7 @@ class JitFunction:
         self.names = list(self.signature.parameters)
         self._bind = _binder(function, self.signature)
         self._backward: Request | None = None
+        self._autograd: Callable[[CompiledKernel], Callable[..., Any]] | None = None
         self._warned: set[bool] = set()
         self._forget()
 
@@ -109,8 +110,14 @@ class JitFunction:
         For an eager function, `saved` may also name compile-time parameters. For a lazy one, `backward` is lazy too:
         it is called with this function's arguments, and returns the backward kernel.
         """
-        self._backward = Request(backward, saved, wrt)
+        self._backward, self._autograd = Request(backward, saved, wrt), None
         self._forget()
+
+    def with_autograd(self, make: Callable[[CompiledKernel], Callable[..., Any]]) -> JitFunction:
+        """The same function, each of whose kernels has been through `CompiledKernel.with_autograd`."""
+        twin = self.with_options()
+        twin._backward, twin._autograd = None, make
+        return twin
 
     def state(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> Callable[[], int]:
         """A function whose result differs whenever this call would get another specialisation."""
@@ -146,7 +153,7 @@ class JitFunction:
                 request = attrs.evolve(lazy, function=lambda *given: lazy.function(*args, **named)(*given))
                 backward = request.resolve(compiled.signature)
             compiled.gradient = Gradient(backward, self._warned)
-            return compiled
+            return compiled.with_autograd(self._autograd) if self._autograd else compiled
 
         return self._known.remembered((specialization,), build)  # type: ignore[no-any-return]
 
@@ -275,7 +282,7 @@ class EagerJitFunction(JitFunction):
             self._known.count_compile(specialization, shapes)
             compiled = compile_with(kernel, attrs.evolve(self.options, target=target))
             compiled.gradient = self.gradient(compiled.signature, passed, arguments)
-            return compiled, passed
+            return compiled.with_autograd(self._autograd) if self._autograd else compiled, passed
 
         return self._known.remembered((specialization, "kernel", target, *shapes.items()), build)  # type: ignore[no-any-return]
 

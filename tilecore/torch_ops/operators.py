@@ -22,7 +22,7 @@ from tilecore.compiled import CompiledKernel
 from tilecore.context import Target
 from tilecore.errors import TileError
 from tilecore.forking import ProcessLock
-from tilecore.gradients import Backward, Constant, Gradient
+from tilecore.gradients import Backward, Constant, Gradient, Substitute
 from tilecore.ir import Buffer, Var
 from tilecore.targets import Backend
 from tilecore.torch_ops import in_place, shapes
@@ -151,6 +151,8 @@ class Operator:
 
     def record(self, backward: Backward, run: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Return `run(*args)`, which calls this operator, as a node of autograd's graph."""
+        if isinstance(backward, Substitute):
+            return _returned(listed(backward.function(*args)))
         node = _Transformable if torch._C._are_functorch_transforms_active() else _Differentiable
         return _returned(node.apply(_Call(self, backward, run), *args)[: len(self.signature.outputs)])
 

@@ -207,3 +207,24 @@ def test_torchs_cache_on_disk_does_not_outlive_a_backward():
     paths = {"PYTHONPATH": os.pathsep.join(sys.path), "TILECORE_TARGET": "cpu"}
     for factor in "23":
         subprocess.run([sys.executable, "-c", code, factor], env=os.environ | paths, check=True, timeout=250)
+
+
+@pytest.mark.parametrize("kind", ["compiled", "eager", "lazy"])
+def test_a_substitute_takes_just_the_calls_that_need_a_gradient(device, run, kind):
+    @tilecore.jit
+    def eager(A: Vector, B: Vector):
+        Out = T.empty((n,), "float32")
+        with T.Kernel(n, threads=32) as i:
+            Out[i] = A[i] * B[i]
+        return Out
+
+    def make(kernel):
+        assert isinstance(kernel, tilecore.CompiledKernel)
+        return lambda a, b: a * b + 1
+
+    plain = {"compiled": tilecore.compile(product, 2), "eager": eager, "lazy": tilecore.jit(out_idx=2)(lambda: product)}
+    twin = plain[kind].with_autograd(make)
+    function, (a, b) = run(lambda a, b: (twin() if kind == "lazy" else twin)(a, b)), leaves(device, 5, 5)
+    assert_same_gradients(function, lambda a, b: a * b + 1, a, b)
+    torch.testing.assert_close(function(a.detach(), b.detach()), a.detach() * b.detach())
+    assert plain["compiled"].gradient.backward is None
