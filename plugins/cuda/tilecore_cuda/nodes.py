@@ -124,6 +124,8 @@ class StagedStore(TileOp):
     The tile lands at some time before the block ends.
     """
 
+    serializes_mma = False
+
     body: Body
     dst: Region
     staging: Buffer

@@ -148,6 +148,20 @@ def test_a_wait_sinks_past_work_that_does_not_need_it():
     assert order[order.index("Async") :][:5] == ["Async", "Commit", "Store", "Wait", "Parallel"]
 
 
+def test_a_tile_is_stored_under_a_later_gemm():
+    def work(s):
+        part = T.alloc_fragment((64, 64), "float32")
+        T.gemm(s.b, s.a, part, transpose_B=True, clear_accum=True)
+        multiply(s)
+        T.atomic_add(s.C[s.top : s.top + 64, s.left : s.left + 64], part)
+
+    def epilogue(s):
+        T.atomic_add(s.C[s.top : s.top + 64, s.left : s.left + 64], s.c)
+
+    result = overlapped(matmul(64, 64, work=work, epilogue=epilogue)).simulated()
+    assert steady(result) == ["part", "c", 2, 1], "no wait ends the second GEMM before the first's result is stored"
+
+
 def test_a_call_is_noted_since_it_serialises_every_mma():
     def epilogue(s):
         T.device_assert(s.c[0, 0] < 9999, "small")
