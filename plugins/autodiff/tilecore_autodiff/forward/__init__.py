@@ -1,0 +1,1 @@
+"""From a kernel to a graph that is ready to be differentiated."""

@@ -1,0 +1,1 @@
+"""The form that programs are differentiated in: tiles that never change, and the steps that compute them."""

@@ -1,0 +1,1 @@
+"""The derivative rules, and the sweep that applies them from the last step to the first."""

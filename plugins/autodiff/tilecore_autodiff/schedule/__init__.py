@@ -1,0 +1,1 @@
+"""From a backward graph to launches: which block owns what, in tiles of what size, as which statements."""
