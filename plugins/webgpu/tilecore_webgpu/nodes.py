@@ -1,0 +1,47 @@
+"""The backend's own additions to the IR."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import attrs
+
+from tilecore.ir import WARP, Buffer, Expr, Launch, MakeTensor, Memory, Shuffle, Stmt, Sync, Var, Vote, visit
+from tilecore.ir.stmt import BINDING, Inert, Plain
+
+
+class Spill(Memory):
+    """Where a shared tile lies if workgroup memory has no room: in the block's part of one storage buffer."""
+
+    STORAGE = "storage"
+
+
+@attrs.frozen
+class AnyThread(Inert, Plain):
+    """Whether `value` holds in any thread of the block. All of them must arrive."""
+
+    synchronizes = True
+    sees_threads = True
+
+    result: Var = attrs.field(metadata=BINDING)
+    value: Expr
+
+
+@attrs.frozen
+class StorageSync(Sync):
+    """A barrier that orders accesses to storage buffers too. A plain one orders only workgroup memory."""
+
+
+@attrs.frozen
+class Window(MakeTensor):
+    """A tensor that takes `nbytes` from `offset` on, in a pointer's array or in another tensor."""
+
+    within: Buffer | Var
+    offset: Expr
+    nbytes: Expr
+
+
+def exchange_bytes(launch: Launch, code: Iterable[Stmt]) -> int:
+    """The workgroup memory through which the code's shuffles and votes pass their words."""
+    kinds = {type(stmt) for stmt in visit.walk(code)}
+    return 4 * -(-launch.threads // WARP) * WARP if kinds & {Shuffle, Vote} else 16 if AnyThread in kinds else 0

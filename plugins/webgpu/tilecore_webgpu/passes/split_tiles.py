@@ -1,0 +1,115 @@
+"""A GEMM whose operands do not fit in workgroup memory takes them in parts along K.
+
+for k in pipelined(n):                     for step in pipelined(2 * n):
+    copy(A[row, 64 * k], a)          ->        copy(A[row, 64 * (step // 2) + 32 * (step % 2)], half_of_a)
+    copy(B[64 * k, column], b)                 copy(B[64 * (step // 2) + 32 * (step % 2), column], half_of_b)
+    gemm(a, b, c)                              gemm(half_of_a, half_of_b, c)
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+
+import attrs
+
+from tilecore.analysis import Footprint, rewrite_bodies
+from tilecore.context import PassContext, Phase
+from tilecore.ir import Body, Copy, Expr, For, Gemm, Kernel, Launch, Note, Region, Scope, Stmt, Var, build, visit
+from tilecore.ir.dtypes import INT32
+from tilecore_passes.analysis.shared_memory import bytes_needed
+from tilecore_webgpu.options import WORKGROUP_BYTES
+
+_LEAST_DEPTH = 8
+
+
+@attrs.frozen
+class SplitTiles:
+    """Load and multiply a GEMM's operands in parts along K, where the whole would not fit in workgroup memory."""
+
+    name = "webgpu-split-tiles"
+    phase = Phase.PREPARE
+    after = ("webgpu-bypass-staging",)
+    before = ("expand-operations",)
+
+    def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
+        notes: list[Note] = []
+        capacity = ctx[WORKGROUP_BYTES]
+
+        def fitted(launch: Launch) -> Launch:
+            for parts in (1, 2, 4, 8, 16):
+                said: list[Note] = []
+                attempt = launch if parts == 1 else attrs.evolve(launch, body=_in_parts(launch.body, parts, said))
+                if bytes_needed(attempt, ctx, capacity) <= capacity:
+                    notes.extend(said)
+                    return attempt
+            return launch
+
+        return visit.map_launches(kernel, fitted).noting(notes)
+
+
+def _in_parts(body: Body, parts: int, notes: list[Note]) -> Body:
+    users = collections.Counter(root for stmt in visit.walk(body) for root in Footprint.own(stmt).touched)
+    made: set[Var] = set()
+
+    def is_split(code: Body) -> bool:
+        match code:
+            case (Copy() as first, Copy() as second, Gemm(a, b) as gemm):
+                loads = (first, second)
+                return (
+                    {load.dst for load in loads} == {a, b}
+                    and all(_is_plain_load(load) and users[load.dst.buffer] == 2 for load in loads)
+                    and all(operand.pure for operand in visit.operands(gemm))
+                    and gemm.mnk[2] % (parts * _LEAST_DEPTH) == 0
+                )
+        return False
+
+    def windows(code: Body) -> Iterator[Stmt]:
+        while code:
+            if not is_split(code[:3]):
+                yield code[0]
+                code = code[1:]
+                continue
+            made.add(part := Var("part", INT32))
+            yield For(part, build.const(parts), _part_of(code[:3], part, parts), stages=2, loc=code[2].loc)
+            message = f"the operands are loaded in {parts} parts along K, since workgroup memory has no room for them"
+            notes.append(Note(SplitTiles.name, message, code[2].loc))
+            code = code[3:]
+
+    def fused(loop: Stmt) -> Stmt | None:
+        match loop:
+            case For(var, extent, (For(part, _, inner),)) if part in made:
+                step = Var(var.name, var.dtype)
+                counters = {var: build.floordiv(step, parts), part: build.cast(build.floormod(step, parts), INT32)}
+                return attrs.evolve(
+                    loop, var=step, extent=build.mul(extent, parts), body=visit.substitute(inner, counters)
+                )
+        return None
+
+    return visit.rewrite(rewrite_bodies(body, lambda _, code: windows(code)), fused)
+
+
+def _is_plain_load(copy: Copy) -> bool:
+    tile = copy.dst.buffer
+    return (
+        (copy.src.buffer.scope, tile.scope) == (Scope.GLOBAL, Scope.SHARED)
+        and copy.dst == build.whole(tile)
+        and copy.src.shape == copy.dst.shape
+        and tile.base is tile.strides is copy.combine is copy.layout is None
+        and not any(load.buffer.scope is Scope.SHARED for load in visit.loads(visit.operands(copy)))
+    )
+
+
+def _part_of(code: Body, part: Expr, parts: int) -> Body:
+    *loads, gemm = code
+    assert isinstance(gemm, Gemm)
+    depth, tiles, result = gemm.mnk[2] // parts, dict[Region, Region](), list[Stmt]()
+    for load in loads:
+        assert isinstance(load, Copy)
+        axis = int(not gemm.transpose_a) if load.dst == gemm.a else int(gemm.transpose_b)
+        shape = build.shape_of(depth if each == axis else extent for each, extent in enumerate(load.dst.dims))
+        starts = build.element(load.src, [build.mul(part, depth) if each == axis else 0 for each in range(2)])
+        tiles[load.dst] = build.whole(attrs.evolve(load.dst.buffer, shape=shape))
+        result.append(attrs.evolve(load, src=attrs.evolve(load.src, starts=starts, shape=shape), dst=tiles[load.dst]))
+    clear = build.all_of([gemm.clear, build.eq(part, 0)])
+    return (*result, attrs.evolve(gemm, a=tiles[gemm.a], b=tiles[gemm.b], clear=clear))

@@ -1,0 +1,1 @@
+"""Runs kernels through the `wgpu` package, which only `adapter.py` imports."""
