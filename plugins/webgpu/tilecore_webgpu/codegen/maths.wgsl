@@ -83,14 +83,12 @@ fn pow_f32(x: f32, y: f32) -> f32 {
 
 fn sinh_f32(x: f32) -> f32 {
   let less = expm1_f32(abs(x));
-  let root = exp_f32(0.5 * abs(x));
-  return copysign_f32(select(opaque_f32(0.5 * root) * root, 0.5 * (less + less / (less + 1.0)), abs(x) < 20.0), x);
+  return copysign_f32(select(1.35914091 * exp_f32(abs(x) - 1.0), 0.5 * (less + less / (less + 1.0)), abs(x) < 20.0), x);
 }
 
 fn cosh_f32(x: f32) -> f32 {
   let whole = exp_f32(abs(x));
-  let root = exp_f32(0.5 * abs(x));
-  return select(opaque_f32(0.5 * root) * root, fma(0.5, whole, 0.5 / whole), abs(x) < 20.0);
+  return select(1.35914091 * exp_f32(abs(x) - 1.0), fma(0.5, whole, 0.5 / whole), abs(x) < 20.0);
 }
 
 fn tanh_f32(x: f32) -> f32 {

@@ -29,6 +29,15 @@ fn copysign_$T(x: $T, y: $T) -> $T {
   return bitcast<$T>(magnitude_$T(x) | (bitcast<$U>(y) & $SIGN));
 }
 
+// WGSL's own may return either operand if one is NaN.
+fn min_$T(x: $T, y: $T) -> $T {
+  return select(y, x, (x <= y) | isnan_$T(y));
+}
+
+fn max_$T(x: $T, y: $T) -> $T {
+  return select(y, x, (x >= y) | isnan_$T(y));
+}
+
 fn nan_min_$T(x: $T, y: $T) -> $T {
   return select(select(min(x, y), y, isnan_$T(y)), x, isnan_$T(x));
 }
@@ -48,6 +57,18 @@ fn sqrt_f32(x: f32) -> f32 {
   let rough = sqrt(x);
   let better = fma(fma(-rough, rough, x), 0.5 / rough, rough);
   return select(rough, better, isfinite_f32(better));
+}
+
+// Mesa's own lose the sign of a zero, and round some ties to odd.
+fn trunc_f64(x: f64) -> f64 {
+  return copysign_f64(floor(abs(x)), x);
+}
+
+fn round_f64(x: f64) -> f64 {
+  let below = floor(abs(x));
+  let rest = abs(x) - below;
+  let is_odd = floor(0.5 * below) != 0.5 * below;
+  return copysign_f64(select(below, below + 1.0, (rest > 0.5) | ((rest == 0.5) & is_odd)), x);
 }
 
 // Long division of the significands, which is exact.

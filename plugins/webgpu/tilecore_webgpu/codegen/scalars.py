@@ -18,7 +18,7 @@ from tilecore.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, UINT64
 from tilecore_passes.printing import OPERATORS, UNARY, Code, call, infix, prefix
 
 _ADDITIVE, _COMPARISON = 9, 7
-_BUILT_IN = ("min", "max", "abs", "floor", "ceil", "trunc", "round", "fma", "sqrt", "exp2")
+_BUILT_IN = ("abs", "floor", "ceil", "trunc", "round", "fma", "sqrt", "exp2")
 #: What fast math leaves to the driver.
 _LOOSE = ("exp", "log", "log2", "sin", "cos")
 
@@ -118,7 +118,7 @@ def cast(value: Code, source: DType, result: DType) -> Code:
 
 def integer_operation(name: str, args: Sequence[Code], dtype: DType) -> Code:
     """An operation on integers or bools. WGSL's wrap, and none traps."""
-    kind, (a, *rest) = type_name(dtype), args
+    kind, (a, *rest), name = type_name(dtype), args, name.removeprefix("ieee_")
     match name:
         case "eq" | "ne" | "lt" | "le":
             return compare(a, OPERATORS[name], *rest)
@@ -174,6 +174,8 @@ def float_operation(name: str, args: Sequence[Code], dtype: DType, *, is_fast: b
             return prefix("!", compare(args[0], "==", args[1]))
         case "neg":
             return prefix("-", args[0])
+        case "trunc" | "round" if dtype == FLOAT64:
+            return call(f"{name}_f64", *args)
         case "rsqrt":
             return call("inverseSqrt", *args) if dtype == FLOAT32 else infix(Code("1"), "/", call("sqrt", *args))
     return call(name if name in _BUILT_IN or (is_fast and name in _LOOSE) else f"{name}_{kind}", *args)

@@ -1,0 +1,129 @@
+"""Every scalar operation, for every type, against the table that defines it."""
+
+import numpy as np
+import pytest
+from conformance.test_scalar_operations import FLOATS, INTEGERS, THREADS, TYPES, faults, operands, operations
+from machines import Machine
+
+from tilecore import ir
+from tilecore.errors import UnsupportedError
+from tilecore.ir import build, semantics
+from tilecore.ir.dtypes import DTYPES, FLOAT32, FLOAT64, INT32
+from tilecore.ir.ops import OPS
+
+
+def evaluate(machine, arrays, dtype, make, **options):
+    """What the expressions `make(*elements)` give for each element of some arrays."""
+    count, (block, thread) = len(arrays[0]), (ir.Var(name, INT32) for name in ("block", "tx"))
+    at = (build.add(build.mul(block, THREADS), thread),)
+
+    def tensor(name, shape, element):
+        return ir.Buffer(name, build.shape_of(shape), element, ir.Scope.GLOBAL)
+
+    inputs = [tensor(f"X{n}", (count,), dtype) for n in range(len(arrays))]
+    exprs = make(*(ir.Load(x, at) for x in inputs))
+    outputs = {t: tensor(f"Y_{t}", (len(exprs), count), t) for t in dict.fromkeys(expr.dtype for expr in exprs)}
+    body = tuple(ir.Store(outputs[expr.dtype], (build.const(row), *at), expr) for row, expr in enumerate(exprs))
+    launch = ir.Launch("each", (build.const(-(-count // THREADS)),), (block,), THREADS, thread, body)
+    kernel = ir.Kernel("main", (*inputs, *outputs.values()), (launch,))
+    results = machine.run(kernel, *arrays, out_idx=list(range(len(inputs), len(kernel.params))), **options)
+    by_type = dict(zip(outputs, results if isinstance(results, list) else [results], strict=True))
+    return [(expr.dtype, by_type[expr.dtype][row]) for row, expr in enumerate(exprs)]
+
+
+def flushed_faults(name, args, got, source, result):
+    """As `faults`, apart from where a wide float is subnormal: WGSL lets an adapter take that for zero."""
+    with np.errstate(all="ignore"):
+        numbers = [*args, semantics.apply(name, args, source, result)]
+        sizes = [np.abs(array.astype(np.float64)) for array in numbers]
+    least = 2.0**-1022 if source == result == FLOAT64 else 2.0**-126
+    kept = ~np.any([(size > 0) & (size < least) for size in sizes], axis=0)
+    return faults(name, [arg[kept] for arg in args], got[kept], source, result)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_operations_and_casts_on_every_pair_of_edge_values(webgpu, dtype):
+    names = [name for name in operations(dtype) if OPS[name].exact or dtype in (FLOAT32, "float16")]
+    arrays = operands(dtype)
+
+    def make(*args):
+        return [*(build.op(name, *args[: OPS[name].arity]) for name in names), *(build.cast(args[0], t) for t in TYPES)]
+
+    results = zip(names + ["cast"] * len(TYPES), evaluate(webgpu, arrays, dtype, make), strict=True)
+    found = [f for name, (t, got) in results for f in flushed_faults(name, arrays[: OPS[name].arity], got, dtype, t)]
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize("dtype", [INTEGERS[0], INTEGERS[2], INTEGERS[3], FLOATS[0], FLOAT32])
+def test_a_constant_operand_means_what_a_loaded_one_does(webgpu, dtype):
+    """WGSL has no literal for infinity or NaN, and refuses a constant divisor of zero or a constant shift too far."""
+    names = ("add", "mul", "div", "max", "lt", "ne") if dtype.is_float else ("floordiv", "floormod", "shr", "mul")
+    values, others, _ = operands(dtype)
+    cases = [(name, np.full(THREADS, others[at])) for name in names for at in (0, 1, 2, 5, 12, 14, 15)]
+
+    def make(value):
+        return [build.op(name, value, (float if dtype.is_float else int)(right[0])) for name, right in cases]
+
+    results = zip(cases, evaluate(webgpu, [values], dtype, make), strict=True)
+    found = [f for (name, b), (t, got) in results for f in flushed_faults(name, (values, b), got, dtype, t)]
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_functions_of_float32_are_within_four_units_and_quotients_are_exact(webgpu, portable):
+    random, count = np.random.default_rng(0), 1 << 14
+    scales = np.exp2(np.concatenate([random.uniform(-4, 5, count), random.uniform(-60, 60, count)]))
+    x = (scales * random.choice([-1, 1], 2 * count)).astype("float32")
+    y = random.permutation(np.tile(x[:count], 2))
+    names = [name for name in operations(FLOAT32) if not OPS[name].exact] + ["div", "sqrt", "fmod"]
+
+    def make(*args):
+        return [build.op(name, *args[: OPS[name].arity]) for name in names]
+
+    results = evaluate(Machine("webgpu:portable") if portable else webgpu, [x, y], FLOAT32, make)
+    pairs = zip(names, results, strict=True)
+    found = [f for name, (t, got) in pairs for f in flushed_faults(name, [x, y][: OPS[name].arity], got, t, t)]
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"])
+def test_narrow_floats_decode_exactly_and_round_to_even(webgpu, name):
+    dtype = DTYPES[name]
+    codes = np.arange(1 << dtype.bits).astype(f"u{dtype.bytes}")
+    values = codes.view(semantics.numpy_dtype(dtype))
+    unsigned = DTYPES[f"uint{dtype.bits}"]
+    (_, wide), (_, bits) = evaluate(
+        webgpu, [values], dtype, lambda x: [build.cast(x, FLOAT32), build.bitcast(x, unsigned)]
+    )
+    assert not flushed_faults("cast", [values], wide, dtype, FLOAT32)
+    assert (bits == codes).all()  # even a NaN's
+
+    exact = np.unique(wide[np.isfinite(wide)]).astype("float64")
+    ties = ((exact[1:] + exact[:-1]) / 2).astype("float32")
+    near = np.concatenate([ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), np.float32([65520, 3e38])])
+    [(_, rounded)] = evaluate(webgpu, [near], FLOAT32, lambda x: [build.cast(x, dtype)])
+    assert not flushed_faults("cast", [near], rounded, FLOAT32, dtype)
+
+
+def test_sums_are_not_regrouped(webgpu):
+    """Drivers simplify `(x + y) - x` to `y`, which would undo compensated sums and rounding by a large constant."""
+    x, y = np.full(THREADS, 2.0**24, "float32"), np.linspace(0, 9, THREADS, dtype="float32")
+
+    def make(a, b):
+        return [build.sub(build.add(a, b), a), build.add(build.add(b, 12582912.0), -12582912.0)]
+
+    (_, lost), (_, whole) = evaluate(webgpu, [x, y], FLOAT32, make)
+    assert (lost == (x + y) - x).all() and (whole == np.rint(y)).all()
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "name", "reason"),
+    [
+        ("webgpu:portable", "int64", "neg", "int64 needs the feature 'shader-int64'"),
+        ("webgpu:portable", "float64", "neg", "float64 needs the feature"),
+        ("webgpu", "float64", "exp", "no exp of float64"),
+    ],
+)
+def test_what_an_adapter_cannot_compute_is_refused(webgpu, target, dtype, name, reason):
+    with pytest.raises(UnsupportedError, match=reason):
+        evaluate(Machine(target), [np.ones(4, dtype)], DTYPES[dtype], lambda x: [build.op(name, x)])
