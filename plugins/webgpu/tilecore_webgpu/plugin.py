@@ -26,7 +26,8 @@ _PASSES = (
     "webgpu-prefetch", "webgpu-arrange-operands", "defer-reductions", "lower-reductions",
     "webgpu-place-memory", "place-barriers",
     "webgpu-lower-gemm", "lower-parallel", "vectorize", "guard-bounds", "flatten-buffers",
-    "webgpu-resolve-pointers", "webgpu-converge", "webgpu-order-storage", "webgpu-narrow-indices", "lower-division",
+    "webgpu-resolve-pointers", "webgpu-converge", "webgpu-order-storage", "webgpu-unroll-loops",
+    "webgpu-narrow-indices", "lower-division",
 )  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""The statements of a launch. WGSL has no way to ask for unrolling, so unrolled loops are written out."""
+"""The statements of a launch. Unrolled loops are written out."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from tilecore import ir
 from tilecore.analysis import leaves_loop
 from tilecore.context import PassContext
 from tilecore.errors import UnsupportedError
-from tilecore.ir import WARP, Const, Expr, Launch, LoopKind, Scope, Stmt, Var, build, static, visit
+from tilecore.ir import WARP, Const, Expr, Launch, LoopKind, Scope, Stmt, Var, build, static
 from tilecore.ir.dtypes import INT32, UINT32
 from tilecore_passes.printing import Code, call, infix
 from tilecore_webgpu import options
@@ -17,23 +17,6 @@ from tilecore_webgpu.codegen.atomics import write_atomic
 from tilecore_webgpu.codegen.writer import Writer
 from tilecore_webgpu.nodes import AnyThread, StorageSync, Window
 from tilecore_webgpu.plan import LOG_HEADER_WORDS, Message
-
-#: A loop stays a loop if it would come to more statements than this.
-_MOST_UNROLLED = 4096
-
-
-@visit.memoised
-def _size(stmt: Stmt) -> int:
-    """How many statements it is printed as."""
-    inner = sum(_size(each) for body in visit.bodies(stmt) for each in body)
-    return inner * _copies(stmt, inner) + (not inner)
-
-
-def _copies(loop: Stmt, size: int) -> int:
-    if not isinstance(loop, ir.For) or loop.kind not in (LoopKind.UNROLLED, LoopKind.VECTORIZED):
-        return 1
-    count = static(loop.extent) or 1
-    return count if count * size <= _MOST_UNROLLED and not leaves_loop(loop.body) else 1
 
 
 class Statements(Writer):
@@ -51,9 +34,7 @@ class Statements(Writer):
             case ir.If(condition, then, otherwise) if isinstance(known := self.folded(condition), Const):
                 with self.block(""):  # the other arm may hold indices that WGSL would refuse
                     self.body(then if known.value else otherwise)
-            case ir.For(var, extent, body) if static(extent) == _copies(
-                stmt, sum(map(_size, body))
-            ) and not leaves_loop(body):
+            case ir.For(var, Const() as extent, body, LoopKind.UNROLLED) if not leaves_loop(body):
                 for number in range(ir.int_of(extent)):
                     self.constants[var] = build.const(number, var.dtype)
                     self.body(body)
@@ -66,6 +47,8 @@ class Statements(Writer):
     def loop_head(self, loop: ir.For) -> str:
         count = self.expr(build.cast(loop.extent, loop.var.dtype))
         count = count if isinstance(loop.extent, Const) else self.temporary(loop.var.dtype, count, "count")
+        if loop.kind is LoopKind.ROLLED and options.has(self.ctx, options.SOFTWARE):  # or the driver would unroll it
+            count = infix(count, "+", call(self.type_name(loop.var.dtype), "params.zero"))
         self.constants.pop(loop.var, None)
         self.bound[loop.var] = name = Code(self.names.fresh(loop.var.name))
         return f"for (var {name}: {self.type_name(loop.var.dtype)} = 0; {name} < {count}; {name}++)"

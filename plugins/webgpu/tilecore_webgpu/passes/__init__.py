@@ -13,8 +13,18 @@ from tilecore_webgpu.passes.prefetch import Prefetch
 from tilecore_webgpu.passes.prepare import Prepare
 from tilecore_webgpu.passes.resolve_pointers import ResolvePointers
 from tilecore_webgpu.passes.split_tiles import SplitTiles
+from tilecore_webgpu.passes.unroll_loops import UnrollLoops
 
 PASSES: tuple[Pass, ...] = (
     *(Prepare(), BypassStaging(), SplitTiles(), Prefetch(), ArrangeOperands()),
-    *(PlaceMemory(), LowerGemm(), Vectorize(), ResolvePointers(), Converge(), OrderStorage(), NarrowIndices()),
+    *(
+        PlaceMemory(),
+        LowerGemm(),
+        Vectorize(),
+        ResolvePointers(),
+        Converge(),
+        OrderStorage(),
+        UnrollLoops(),
+        NarrowIndices(),
+    ),
 )

@@ -144,7 +144,7 @@ def _lowered(gemm: Gemm, launch: Launch, unrolled: int) -> Body:
     if rows is None or columns is None:  # another plugin's layout, which is no product of rows and columns
         return (attrs.evolve(gemm.as_loop(), layout=layout),)
     wide = FLOAT32 if dtype.is_float and dtype.bits < 32 else dtype
-    steps = math.gcd(k, _VECTOR) if unrolled and (gemm.transpose_b or not gemm.transpose_a) else 1
+    steps = math.gcd(k, _VECTOR) if gemm.transpose_b or not gemm.transpose_a else 1
     a = _Operand.of(gemm.a, not gemm.transpose_a, rows, steps, wide)
     b = _Operand.of(gemm.b, gemm.transpose_b, columns, steps, wide)
     sums = Buffer(f"{gemm.c.buffer.name}_sums", (a.held.shape[0], b.held.shape[0]), wide, Scope.LOCAL)

@@ -16,7 +16,6 @@ from tilecore.context import PassContext, Phase
 from tilecore.ir import Body, Buffer, Copy, Expr, For, If, Kernel, Launch, Layout, Note, Scope, Stmt, build, visit
 from tilecore_passes.options import NO_PIPELINING
 from tilecore_passes.remarks import Declined
-from tilecore_webgpu.options import SOFTWARE, has
 
 
 @attrs.frozen
@@ -30,7 +29,7 @@ class Prefetch:
     registers: int = 48
 
     def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
-        if ctx[NO_PIPELINING] or has(ctx, SOFTWARE):  # a CPU has no latency to hide
+        if ctx[NO_PIPELINING]:
             return kernel
         notes: list[Note] = []
         return visit.map_launches(kernel, lambda launch: self._pipelined(kernel, launch, notes)).noting(notes)
