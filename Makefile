@@ -59,6 +59,6 @@ $(VENV)/.gpu: $(VENV)/.bare plugins/cuda/pyproject.toml
 	$(INSTALL) -e plugins/cuda '$(TORCH)'
 	touch $@
 
-$(VENV)/.dev: pyproject.toml plugins/cuda/pyproject.toml plugins/ascend/pyproject.toml | $(BIN)/python
-	$(INSTALL) -e '.[dev,ray]' -e 'plugins/cuda[headers]' -e plugins/ascend '$(TORCH)'
+$(VENV)/.dev: pyproject.toml plugins/cuda/pyproject.toml plugins/ascend/pyproject.toml plugins/webgpu/pyproject.toml | $(BIN)/python
+	$(INSTALL) -e '.[dev,ray]' -e 'plugins/cuda[headers]' -e plugins/ascend -e plugins/webgpu '$(TORCH)'
 	touch $@ $(VENV)/.bare

@@ -53,7 +53,7 @@ def run(arguments, folder, **env):
 def cases():
     for page in PAGES:
         yield pytest.param(page, False, id=page.name)
-        if any(block.mark == "needs" for block in blocks(page)):
+        if any(block[:2] == ("needs", "gpu") for block in blocks(page)):
             yield pytest.param(page, True, id=f"{page.name}-gpu", marks=pytest.mark.gpu)
 
 
@@ -65,7 +65,7 @@ def test_the_code_of_a_page_runs(page, on_gpu, tmp_path):
             assert block.text in (ROOT / block.argument).read_text(), f"the excerpt of {block.argument} is stale"
         elif block.mark == "file":
             (tmp_path / block.argument).write_text(block.text)
-        elif block.mark == "needs" and not on_gpu:
+        elif block.mark == "needs" and not (on_gpu and block.argument == "gpu"):
             compile(block.text if block.language == "python" else "", page.name, "exec")
         elif block.language == "python":
             script.append(block.text)

@@ -52,7 +52,7 @@ def source(tmp_path_factory):
 @pytest.fixture(scope="module")
 def wheels(source, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheels")
-    projects = source, source / "plugins/cuda", source / "plugins/ascend"
+    projects = source, source / "plugins/cuda", source / "plugins/ascend", source / "plugins/webgpu"
     call(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", folder, *projects)
     return {wheel.name.partition("-")[0]: wheel for wheel in folder.iterdir()}
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tilecore.context import Option, PassContext
 
 KIND, PORTABLE = "webgpu", "portable"
@@ -23,7 +25,7 @@ WORKGROUP_BYTES = Option("tilecore.webgpu.workgroup_bytes", 16384, "The shared m
 THREADS = Option("tilecore.webgpu.threads", 256, "The threads that a block may have.")
 BINDINGS = Option("tilecore.webgpu.bindings", 8, "The storage buffers that a launch may use.")
 
-ALL = (FEATURES, WORKGROUP_BYTES, THREADS, BINDINGS)
+ALL: tuple[Option[Any], ...] = (FEATURES, WORKGROUP_BYTES, THREADS, BINDINGS)
 
 
 def has(ctx: PassContext, feature: str) -> bool:

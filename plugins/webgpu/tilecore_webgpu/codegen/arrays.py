@@ -58,10 +58,10 @@ class Array:
 
 
 class Place(NamedTuple):
-    """A root buffer begins `count` times `unit` bytes into its array."""
+    """A root buffer begins `start` times `unit` bytes into its array."""
 
     array: Array
-    count: Expr = build.ZERO
+    start: Expr = build.ZERO
     unit: int = _VECTOR_BYTES
 
 

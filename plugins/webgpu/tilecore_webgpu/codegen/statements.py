@@ -32,8 +32,8 @@ class Statements(Writer):
             case ir.Let(var, value) if isinstance(known := self.folded(value), Const):
                 self.constants[var] = known
             case ir.If(condition, then, otherwise) if isinstance(known := self.folded(condition), Const):
-                with self.block(""):  # the other arm may hold indices that WGSL would refuse
-                    self.body(then if known.value else otherwise)
+                if taken := then if known.value else otherwise:  # the other arm may have indices that WGSL refuses
+                    self.nested("", taken)
             case ir.For(var, Const() as extent, body, LoopKind.UNROLLED) if not leaves_loop(body):
                 for number in range(ir.int_of(extent)):
                     self.constants[var] = build.const(number, var.dtype)
@@ -169,7 +169,7 @@ class Statements(Writer):
         return list(self.messages).index(message)
 
     def fail(self, message: Message) -> None:
-        """A shader cannot be stopped. It notes the first failure, and the call raises that when the launch has ended."""
+        """A shader cannot be stopped. It notes the first failure, which the call raises once the launch has ended."""
         with self.block("if (atomicLoad(&messages[0]) == 0)"):
             self.line(f"atomicStore(&messages[0], {self.number_of(message) + 1});")
 

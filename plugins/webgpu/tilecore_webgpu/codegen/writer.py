@@ -183,7 +183,7 @@ class Writer(Printer):
     def locate(self, buffer: Buffer, indices: tuple[Expr, ...]) -> tuple[Array, Expr, Expr]:
         """An element's array, the number of its first word there, and its lowest bit in that word."""
         place, bits = self.arrays.places[buffer.root], buffer.dtype.bits
-        start = divided(build.mul(place.count, max(8 * place.unit // bits, 1)), max(bits // (8 * place.unit), 1))[0]
+        start = divided(build.mul(place.start, max(8 * place.unit // bits, 1)), max(bits // (8 * place.unit), 1))[0]
         position = self.folded(build.add(build.cast(indices[0], INT32) if indices else 0, start))
         word, part = divided(build.mul(position, max(bits // 32, 1)), max(32 // bits, 1))
         return place.array, word, build.cast(build.mul(part, bits), UINT32)
@@ -266,7 +266,7 @@ def local_length(root: Buffer) -> int:
 
 
 def _may_cancel(op: Op, at: int) -> bool:
-    """Whether a driver might cancel an operand against a term of the other, as in `(sum + x) - sum` or `x + big - big`."""
+    """Whether a driver might cancel a term of an operand, as in `(sum + x) - sum` or `(x + big) - big`."""
     arg, is_subtraction = op.args[at], op.name == "sub"
     if not (is_subtraction or (op.name == "add" and any(isinstance(each, Const) for each in op.args))):
         return False

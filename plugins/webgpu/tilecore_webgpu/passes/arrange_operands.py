@@ -1,6 +1,6 @@
 """A GEMM's operands are kept as its inner loop wants them: with K first, and in the 32 bits that it multiplies.
 
-A thread then loads four rows' elements of one step as one vector, and each element is converted once, when it is stored.
+A thread then loads four rows' elements of a step as one vector, and each element is converted once, as it is stored.
 `a: float16[128, 16]` becomes `float32[16, 132]`, whose four idle columns spread the transposing stores over banks.
 """
 
@@ -52,13 +52,15 @@ def _operands(launch: Launch) -> dict[Buffer, bool]:
     others = {view.base for view in visit.buffers(launch.body)}
     for stmt in visit.walk(launch.body):
         uses = Footprint.own(stmt)
-        if not isinstance(stmt, Gemm):
+        if isinstance(stmt, Gemm):
+            others |= {load.buffer for load in visit.loads(visit.operands(stmt))}
+        else:
             others |= uses.read if isinstance(stmt, Copy | Store) else uses.touched
     return {
         tile: next(iter(ways))
         for tile, ways in k_is_last.items()
         if len(ways) == 1 and tile not in others and tile.scope is Scope.SHARED
-        if len(tile.shape) == 2 and tile.base is tile.strides is None and tile.dtype.bits <= 32
+        if len(tile.shape) == 2 and not (tile.base or tile.strides) and tile.dtype.bits <= 32
     }
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import attrs
 
 from tilecore import ir
-from tilecore.analysis import Conflicts, Site, accesses, walk_at
+from tilecore.analysis import Conflicts, Site, Uniformity, accesses, walk_at
 from tilecore.context import PassContext, Phase
 from tilecore.errors import UnsupportedError
-from tilecore.ir import FrozenMap, Kernel, Launch, Mode, Scope, Stmt, static, visit
+from tilecore.ir import Body, FrozenMap, Kernel, Launch, Mode, Scope, Stmt, static, visit
 from tilecore_passes.printing import Printed
 from tilecore_passes.rewriting.synchronous import synchronous
 from tilecore_webgpu.options import THREADS
@@ -39,6 +41,7 @@ def _prepared(kernel: Kernel, launch: Launch, ctx: PassContext) -> Launch:
     if launch.threads > ctx[THREADS]:
         message = f"a block on {ctx.target} has at most {ctx[THREADS]} threads, and this one has {launch.threads}"
         raise UnsupportedError(message, launch.loc)
+    _refuse_paired_barriers(launch)
     body = visit.rewrite(launch.body, lambda stmt: ir.Sync() if isinstance(stmt, ir.SyncWarp) else None)
     result = attrs.evolve(launch, body=synchronous(body, ctx, _is_known), swizzles=FrozenMap())
     for stmt, site in walk_at(result.body, Site.of(kernel, result)):
@@ -57,6 +60,27 @@ def _obstacle(stmt: Stmt, site: Site) -> str | None:
     if not _is_known(stmt):
         return f"{type(stmt).__name__}, a statement of {type(stmt).__module__.partition('.')[0]}"
     return None
+
+
+def _refuse_paired_barriers(launch: Launch) -> None:
+    """Threads that take different branches run them one after another here, so they cannot meet halfway through."""
+    if len(barriers := [stmt for stmt in visit.walk(launch.body) if stmt == ir.Sync()]) < 2:
+        return
+    uniformity = Uniformity.of(launch)
+
+    def arms(body: Body) -> Iterator[Body]:
+        for stmt in body:
+            is_branch = isinstance(stmt, ir.If | ir.Threads) and uniformity.diverges(stmt)
+            for inner in visit.bodies(stmt):
+                within = list(arms(inner))
+                yield from within or ([inner] if is_branch and ir.Sync() in visit.walk(inner) else [])
+
+    if len(waiting := list(arms(launch.body))) > 1:
+        raise UnsupportedError(
+            "WebGPU cannot have a block's threads meet at barriers in different branches; put one T.sync_threads() "
+            "where all of them pass",
+            next(stmt for stmt in visit.walk(waiting[1]) if stmt in barriers).loc,
+        )
 
 
 def _refuse_signals(kernel: Kernel, launch: Launch) -> None:

@@ -1,4 +1,4 @@
-"""WGSL has no addresses. A tensor that is made at one becomes an offset into the argument that the address came from."""
+"""WGSL has no addresses. A tensor that is made at one becomes an offset into the argument that it came from."""
 
 from __future__ import annotations
 

@@ -95,8 +95,8 @@ def _is_plain_load(copy: Copy) -> bool:
         (copy.src.buffer.scope, tile.scope) == (Scope.GLOBAL, Scope.SHARED)
         and copy.dst == build.whole(tile)
         and copy.src.shape == copy.dst.shape
-        and tile.base is tile.strides is copy.combine is copy.layout is None
-        and not any(load.buffer.scope is Scope.SHARED for load in visit.loads(visit.operands(copy)))
+        and not (tile.base or tile.strides or copy.combine or copy.layout)
+        and all(load.buffer.scope in (Scope.GLOBAL, Scope.LOCAL) for load in visit.loads(visit.operands(copy)))
     )
 
 

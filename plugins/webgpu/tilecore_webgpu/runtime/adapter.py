@@ -144,7 +144,8 @@ class Adapter:
     @contextlib.contextmanager
     def recording(self) -> Iterator[list[Dispatch]]:
         """Collects the dispatches that are made meanwhile."""
-        self._recordings.append(found := [])
+        found: list[Dispatch] = []
+        self._recordings.append(found)
         try:
             yield found
         finally:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -52,11 +51,11 @@ class Array:
         adapter().copy(self._buffer, buffer := adapter().allocate(self._buffer.size))
         return Array(buffer, self.shape, self.dtype, self._steps)
 
-    def reshape(self, *shape: int | Sequence[int]) -> Array:
+    def reshape(self, *shape: Any) -> Array:
         """The same memory, in another shape. One extent may be -1."""
         if self._steps != arrays.contiguous_strides(self.shape):
             raise ArgumentError(f"an array with strides {self.strides} cannot be reshaped; it must be contiguous")
-        wanted = np.broadcast_to(0, self.shape).reshape(*shape).shape  # type: ignore[call-overload]
+        wanted = np.broadcast_to(0, self.shape).reshape(*shape).shape
         return Array(self._buffer, wanted, self.dtype, address=self._address)
 
     def __setitem__(self, key: object, values: Any) -> None:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tilecore.device import Device, Timer
+from tilecore.device import HOST, Device, Timer
 from tilecore.errors import TileError
 from tilecore_webgpu.options import DLPACK_WEBGPU, KIND
 
@@ -60,7 +60,9 @@ class WebGpuDevice(Device):
         """
         with _adapter().recording() as dispatches:
             function()
-        if method == "wall" or not dispatches:
+        if not dispatches:
+            return HOST.timer(function, method)
+        if method == "wall":
             return super().timer(function, method)
 
         def seconds(count: int) -> float:

@@ -153,7 +153,7 @@ def _words(var: Var, value: int | float) -> bytes:
 
 
 def _parts(grid: tuple[int, ...], most_blocks: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
-    """Boxes that cover a grid, each within the adapter's limit on an axis: the first block's indices, and the extents."""
+    """Boxes that cover a grid, within the adapter's limit on an axis: each one's first block, and its extents."""
     steps = []
     for extent in grid:
         steps.append(min(extent, adapter().limits["max-compute-workgroups-per-dimension"], most_blocks))
