@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 import attrs
 
-from tilecore.ir import WARP, Buffer, Expr, Launch, MakeTensor, Memory, Shuffle, Stmt, Sync, Var, Vote, visit
+from tilecore.ir import WARP, Buffer, Expr, Launch, MakeTensor, Memory, Scope, Shuffle, Stmt, Sync, Var, Vote, visit
 from tilecore.ir.stmt import BINDING, Inert, Plain
 
 
@@ -39,6 +40,11 @@ class Window(MakeTensor):
     within: Buffer | Var
     offset: Expr
     nbytes: Expr
+
+
+def is_in_registers(root: Buffer) -> bool:
+    """Whether a buffer is a thread's own, and small enough that a driver may keep it out of memory."""
+    return root.scope is Scope.LOCAL and math.prod(root.dims) <= 256
 
 
 def exchange_bytes(launch: Launch, code: Iterable[Stmt]) -> int:

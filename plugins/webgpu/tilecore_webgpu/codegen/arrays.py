@@ -22,8 +22,8 @@ from tilecore.errors import Loc, TileError, UnsupportedError
 from tilecore.ir import Atomic, Buffer, DType, Expr, Launch, Move, Scope, Store, Var, While, build, visit
 from tilecore.ir.dtypes import INT32
 from tilecore_passes.printing import Names
-from tilecore_webgpu.nodes import Spill, Window
-from tilecore_webgpu.options import COMPONENT_STORES, FLOAT_ATOMICS, INT64_ATOMICS, has
+from tilecore_webgpu.nodes import Spill, Window, is_in_registers
+from tilecore_webgpu.options import COMPONENT_STORES, FLOAT_ATOMICS, INT64_ATOMICS, SOFTWARE, has
 
 _VECTOR_BYTES = 16
 
@@ -124,8 +124,9 @@ class Arrays:
         self.spilled_bytes, self.slab_start = 0, Var("slab", INT32)
         self._bind_tensors(launch)
         self._place_tiles(launch)
+        self._fill_slab(launch)
         for root, uses in self._uses.items():
-            if root.scope is Scope.LOCAL:
+            if root.scope is Scope.LOCAL and root not in self.places:
                 self.locals[root] = None
                 if any(use.dtype != root.dtype for use in uses):
                     self.locals[root] = array = Array(names.of(root, root.name), "function", root.nbytes, True)
@@ -171,9 +172,24 @@ class Arrays:
                 array := self._array("_".join(root.name for root in roots), roots, end(roots) - first)
             )
             self.places |= {x: Place(array, build.const((offsets[x] - first) // _VECTOR_BYTES)) for x in roots}
-        if spilled := [root for root in offsets if root.memory is Spill.STORAGE]:
-            self.slab = attrs.evolve(self._array("spilled", spilled), is_written=True)
-            self.spilled_bytes = -(-end(spilled) // _VECTOR_BYTES) * _VECTOR_BYTES
-            self.places |= {
-                x: Place(self.slab, build.add(self.slab_start, offsets[x] // _VECTOR_BYTES)) for x in spilled
-            }
+
+    def _fill_slab(self, launch: Launch) -> None:
+        """A block's part of it has the spilled tiles and, on a CPU, each thread's large arrays.
+
+        WGSL zeroes every variable, and a CPU's driver takes seconds to compile that for an array of thousands.
+        """
+        offsets = {x: at for x, at in launch.placement.items() if x.memory is Spill.STORAGE and x in self._uses}
+        starts: dict[Buffer, Expr] = {root: build.const(_vectors(offset)) for root, offset in offsets.items()}
+        count = max((_vectors(offset + root.nbytes) for root, offset in offsets.items()), default=0)
+        for root in self._uses if has(self._ctx, SOFTWARE) else ():
+            if root.scope is Scope.LOCAL and not is_in_registers(root):
+                starts[root] = build.add(build.mul(launch.thread, _vectors(root.nbytes)), count)
+                count += launch.threads * _vectors(root.nbytes)
+        if starts:
+            self.slab = attrs.evolve(self._array("spilled", list(starts)), is_written=True)
+            self.spilled_bytes = count * _VECTOR_BYTES
+            self.places |= {root: Place(self.slab, build.add(self.slab_start, at)) for root, at in starts.items()}
+
+
+def _vectors(nbytes: int) -> int:
+    return -(-nbytes // _VECTOR_BYTES)

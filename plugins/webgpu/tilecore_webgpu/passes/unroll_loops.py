@@ -9,7 +9,8 @@ import attrs
 
 from tilecore.analysis import Footprint, leaves_loop
 from tilecore.context import PassContext, Phase
-from tilecore.ir import Body, For, Kernel, LoopKind, Scope, Shuffle, Stmt, static, visit
+from tilecore.ir import Body, For, Kernel, LoopKind, Shuffle, Stmt, static, visit
+from tilecore_webgpu.nodes import is_in_registers
 from tilecore_webgpu.options import SOFTWARE, has
 
 
@@ -29,7 +30,9 @@ class UnrollLoops:
             if not isinstance(loop, For) or loop.kind not in (LoopKind.UNROLLED, LoopKind.VECTORIZED):
                 return None
             count = static(loop.extent) or 0
-            is_costly = Footprint.of(loop).touches(Scope.GLOBAL, Scope.SHARED) or visit.find(loop, Shuffle)
+            is_costly = visit.find(loop, Shuffle) or not all(
+                root and is_in_registers(root) for root in Footprint.of(loop).touched
+            )
             if not 0 < count * _size(loop.body) <= self.statements or leaves_loop(loop.body):
                 return attrs.evolve(loop, kind=LoopKind.SERIAL)
             stays = count > 1 and is_costly and has(ctx, SOFTWARE)
