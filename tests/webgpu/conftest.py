@@ -7,7 +7,7 @@ import pytest
 from machines import Machine
 
 import tilecore
-from tilecore.plugins import registry
+from tilecore.errors import UnsupportedError
 from tilecore.targets import resolve_target
 
 
@@ -20,15 +20,23 @@ def why_not():
     return None
 
 
-@pytest.fixture(autouse=True)
-def _installed():
-    if "webgpu" not in registry().targets and not os.environ.get("TILECORE_REQUIRE_WEBGPU"):
-        pytest.skip("needs plugins/webgpu")
+def lacking(reason):
+    """CI sets TILECORE_REQUIRE_WEBGPU, so that a broken driver fails these tests and does not skip them."""
+    (pytest.fail if os.environ.get("TILECORE_REQUIRE_WEBGPU") else pytest.skip)(reason)
 
 
 @pytest.fixture
 def webgpu():
-    """CI sets TILECORE_REQUIRE_WEBGPU, so that a broken driver fails these tests and does not skip them."""
     if why_not():
-        (pytest.fail if os.environ.get("TILECORE_REQUIRE_WEBGPU") else pytest.skip)(why_not())
+        lacking(why_not())
     return Machine("webgpu")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except UnsupportedError as error:
+        if "which webgpu lacks" in error.message:
+            lacking(error.message)
+        raise

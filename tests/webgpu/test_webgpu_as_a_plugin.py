@@ -7,7 +7,7 @@ import random
 
 import pytest
 from fuzz.generator import generate
-from fuzz.trial import Setup, judge, reproducer, varied
+from fuzz.trial import build, judge, reproducer, varied
 
 from tilecore.testing import CASES, check_case
 
@@ -24,6 +24,7 @@ def test_conformance(webgpu, name):
 def test_a_random_program_agrees_with_the_oracle(webgpu, number):
     chooser = random.Random(f"webgpu {number}")
     source, setup = generate(chooser, "beyond" if number == 7 else "full"), varied(chooser, "webgpu")
+    build(source, setup)  # an adapter that lacks a feature says so here
     verdict = judge(source, setup)
     assert verdict.kind == "agrees", reproducer(source, setup, verdict)
 
