@@ -22,7 +22,7 @@ from tilecore_webgpu.runtime.device import WebGpuDevice
 
 ROUNDS, LAUNCHES = 5, 40
 ROW_CONFIGS = [(1, 128), (1, 256), (1, 512)]
-MATMUL_CONFIGS = [((128, 128, 8), 2, 256), ((128, 128, 16), 2, 256), ((128, 128, 16), 2, 128), ((128, 256, 16), 2, 256)]
+MATMUL_CONFIGS = [((64, 128, 16), 2, 128), ((128, 64, 16), 2, 128), ((128, 128, 32), 2, 256)]
 
 
 def normal(dtype, *shape):

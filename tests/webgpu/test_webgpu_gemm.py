@@ -93,10 +93,18 @@ def test_a_load_of_what_the_loop_stores_does_not_run_ahead(webgpu):
 
 
 def test_operands_that_do_not_fit_are_split_along_k(webgpu):
-    small = {"tilecore.webgpu.workgroup_bytes": 4096}
-    kernel = checked("webgpu", 40, 32, 150, (32, 32, 64), transposes=(False, True), pass_configs=small)
-    assert kernel.report.shared_bytes <= 4096 and "4 parts" in notes(kernel, "webgpu-split-tiles")
+    small = {"tilecore.webgpu.workgroup_bytes": 8192}
+    kernel = checked("webgpu", 40, 32, 150, (32, 32, 48), transposes=(False, True), pass_configs=small)
+    assert kernel.report.shared_bytes <= 8192 and "2 parts" in notes(kernel, "webgpu-split-tiles")
     assert not notes(kernel, "webgpu-place-memory")
+
+
+def test_operands_too_large_to_load_ahead_are_split_until_they_can_be():
+    program = product(256, 256, 256, (128, 128, 64), "float16", threads=256)
+    options = {"pass_configs": {"tilecore.webgpu.workgroup_bytes": 49152}}
+    [launch] = tilecore.lower(program, PORTABLE, until="webgpu-prefetch", **options).launches
+    assert [gemm.mnk for gemm in visit.find(launch.body, ir.Gemm)] == [(128, 128, 16)]
+    assert {"a_next", "b_next"} <= {buffer.name for buffer in launch.layouts}
 
 
 def test_a_staged_result_takes_no_workgroup_memory(webgpu):

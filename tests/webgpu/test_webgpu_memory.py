@@ -135,6 +135,24 @@ def test_blocks_take_turns_with_the_memory_for_spilled_tiles(webgpu, monkeypatch
     same(webgpu.run(main, x, out_idx=1, pass_configs={"tilecore.webgpu.workgroup_bytes": 256}), x[..., ::-1])
 
 
+@pytest.mark.parametrize("target", ["webgpu", "webgpu:portable"])
+def test_a_threads_large_arrays_lie_in_a_buffer(webgpu, target):
+    def body(X, Y, n, tx):
+        own = T.alloc_local((2000,), "int16")
+        for k in range(2000):
+            own[k] = k + tx
+        Y[tx] = own[X[tx] * n]
+
+    kernel, x, y = (
+        tilecore.compile(small(body, blocks=2), target=target),
+        np.arange(64, dtype="int32"),
+        np.zeros(64, "int32"),
+    )
+    kernel(x, y, 60)
+    same(y[:32], 61 * x[:32])
+    assert "array<i32, 2000>" not in kernel.get_kernel_source()
+
+
 def test_dynamic_sizes_need_no_64_bit_integers(webgpu):
     m, n = T.dynamic("m, n")
 

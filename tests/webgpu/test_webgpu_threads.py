@@ -141,6 +141,14 @@ def one_barrier_from_two_branches(X, Y, n, tx):
         T.sync_threads()
 
 
+def a_wait_for_threads_that_end(X, Y, n, tx):
+    if tx < 32:
+        T.sync_threads()
+        Y[tx] = X[tx + 32]
+    else:
+        X[tx] = 1
+
+
 def a_lock(X, Y, n, tx):
     if tx == 0:
         while T.atomic_cas(X[0], 0, 1, memory_order="acquire") != 0:
@@ -157,7 +165,8 @@ def external_code(X, Y, n, tx):
     ("body", "reason", "line"),
     [
         (numbered_barriers, "a numbered barrier", "T.sync_threads"),
-        (one_barrier_from_two_branches, "barriers in different branches", "T.sync_threads"),
+        (one_barrier_from_two_branches, "in another branch", "T.sync_threads"),
+        (a_wait_for_threads_that_end, "in another branch", "T.sync_threads"),
         (a_lock, "only relaxed atomics", "T.atomic_cas"),
         (external_code, "call_extern", "twice"),
     ],

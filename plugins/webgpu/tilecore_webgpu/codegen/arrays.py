@@ -12,6 +12,7 @@ and the launch's accesses decide how the words are grouped:
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -26,6 +27,9 @@ from tilecore_webgpu.nodes import Spill, Window, is_in_registers
 from tilecore_webgpu.options import COMPONENT_STORES, FLOAT_ATOMICS, INT64_ATOMICS, SOFTWARE, has
 
 _VECTOR_BYTES = 16
+#: What a thread's large arrays may take as variables. A GPU's driver has a limit, which WebGPU does not tell. WGSL also
+#: zeroes every variable, and a CPU's driver takes seconds to compile that.
+_MOST_LOCAL_BYTES = 4096
 
 
 class _Use(NamedTuple):
@@ -174,15 +178,13 @@ class Arrays:
             self.places |= {x: Place(array, build.const((offsets[x] - first) // _VECTOR_BYTES)) for x in roots}
 
     def _fill_slab(self, launch: Launch) -> None:
-        """A block's part of it has the spilled tiles and, on a CPU, each thread's large arrays.
-
-        WGSL zeroes every variable, and a CPU's driver takes seconds to compile that for an array of thousands.
-        """
+        """A block's part of it has the spilled tiles, and then the threads' arrays that are too large for variables."""
         offsets = {x: at for x, at in launch.placement.items() if x.memory is Spill.STORAGE and x in self._uses}
         starts: dict[Buffer, Expr] = {root: build.const(_vectors(offset)) for root, offset in offsets.items()}
         count = max((_vectors(offset + root.nbytes) for root, offset in offsets.items()), default=0)
-        for root in self._uses if has(self._ctx, SOFTWARE) else ():
-            if root.scope is Scope.LOCAL and not is_in_registers(root):
+        room = 0 if has(self._ctx, SOFTWARE) else _MOST_LOCAL_BYTES
+        for root in (root for root in self._uses if root.scope is Scope.LOCAL and not is_in_registers(root)):
+            if (room := room - math.prod(root.dims) * max(root.dtype.bytes, 4)) < 0:
                 starts[root] = build.add(build.mul(launch.thread, _vectors(root.nbytes)), count)
                 count += launch.threads * _vectors(root.nbytes)
         if starts:

@@ -13,7 +13,9 @@ import string
 
 _FILES = ("numbers.wgsl", "maths.wgsl", "warps.wgsl")
 _WORD = re.compile(r"\b[A-Za-z]\w*[A-Za-z0-9](?=\()")  # a program's own names end in an underscore
-_FLOATS = {
+_TYPES = {
+    "i32": {"U": "u32"},
+    "i64": {"U": "u64"},
     "f32": {"U": "u32", "SIGN": "0x80000000u", "INFINITY": "0x7f800000u", "FRACTION": "23u"},
     "f64": {"U": "u64", "SIGN": "0x8000000000000000lu", "INFINITY": "0x7ff0000000000000lu", "FRACTION": "52u"},
 }
@@ -29,7 +31,7 @@ def _definitions() -> dict[str, str]:
 def _definition(name: str) -> str | None:
     stem, _, kind = name.rpartition("_")
     if generic := _definitions().get(f"{stem}_$T"):
-        return string.Template(generic).substitute(_FLOATS.get(kind, {}), T=kind)
+        return string.Template(generic).substitute(_TYPES.get(kind, {}), T=kind)
     return _definitions().get(name)
 
 

@@ -3,7 +3,7 @@
 // What the product with log2(e) loses to rounding is put back afterwards.
 fn exp_f32(x: f32) -> f32 {
   let power = x * 1.44269502;
-  let lost = fma(x, 1.92596303e-8, fma(x, 1.44269502, -opaque_f32(power)));
+  let lost = fma(x, 1.92596303e-8, fma(x, opaque_f32(1.44269502), -power));
   let rough = exp2(power);
   return select(rough, fma(rough, lost * 0.693147181, rough), abs(power) < 128.0);
 }

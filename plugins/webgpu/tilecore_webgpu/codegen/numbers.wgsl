@@ -9,6 +9,11 @@ fn opaque_$T(x: $T) -> $T {
   return hidden_$T(bitcast<$U>(x));
 }
 
+// The same, for a term of a sum. It costs nothing where the product is fused into the sum.
+fn apart_$T(x: $T) -> $T {
+  return x * opaque_$T(1.0);
+}
+
 fn magnitude_$T(x: $T) -> $U {
   return bitcast<$U>(x) & ~$SIGN;
 }
@@ -50,7 +55,7 @@ fn nan_max_$T(x: $T, y: $T) -> $T {
 fn div_f32(x: f32, y: f32) -> f32 {
   let rough = x / y;
   let better = fma(fma(-y, rough, x), 1.0 / y, rough);
-  return select(rough, better, (abs(better) > 0.0) & isfinite_f32(better));
+  return select(rough, better, abs(better) > 0.0);
 }
 
 fn sqrt_f32(x: f32) -> f32 {
@@ -86,17 +91,30 @@ fn fmod_$T(x: $T, y: $T) -> $T {
   return copysign_$T(scaled * bitcast<$T>(exponents.y << $FRACTION), x);
 }
 
-// Vulkan leaves the remainder of negative numbers undefined.
+// Signed division is made of unsigned. Vulkan leaves the remainder of negative numbers undefined.
+fn size_$T(a: $T) -> $U {
+  return negated_$T($U(a), a < 0);
+}
+
+fn negated_$T(a: $U, is_negated: bool) -> $U {
+  return select(a, ~a + 1, is_negated);
+}
+
+fn truncdiv_$T(a: $T, b: $T) -> $T {
+  return $T(negated_$T(size_$T(a) / size_$T(b), (a ^ b) < 0));
+}
+
 fn truncmod_$T(a: $T, b: $T) -> $T {
-  return a - a / b * b;
+  return $T(negated_$T(size_$T(a) % size_$T(b), a < 0));
 }
 
 fn floordiv_$T(a: $T, b: $T) -> $T {
-  return a / b - $T((truncmod_$T(a, b) != 0) & ((a ^ b) < 0));
+  return truncdiv_$T(a, b) - $T((truncmod_$T(a, b) != 0) & ((a ^ b) < 0));
 }
 
 fn floormod_$T(a: $T, b: $T) -> $T {
-  return a - floordiv_$T(a, b) * b;
+  let rest = truncmod_$T(a, b);
+  return rest + select(0, b, (rest != 0) & ((a ^ b) < 0));
 }
 
 fn halves(bits: u64) -> vec2u {
@@ -129,7 +147,7 @@ fn saturated_double_$T(x: f64, low: $T, high: $T) -> $T {
 // Floats of 16 bits and fewer are held as their bits. WGSL would not say which way its own conversions round.
 fn encode_bfloat16(x: f32) -> u32 {
   let bits = bitcast<u32>(x);
-  return select((bits + 0x7fffu + ((bits >> 16) & 1)) >> 16, 0x7fffu, isnan_f32(x));
+  return select(bits + 0x7fffu + ((bits >> 16) & 1), 0x7fff0000u, isnan_f32(x)) >> 16;
 }
 
 fn decode_bfloat16(code: u32) -> f32 {

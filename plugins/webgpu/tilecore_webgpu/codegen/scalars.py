@@ -130,7 +130,7 @@ def integer_operation(name: str, args: Sequence[Code], dtype: DType) -> Code:
             return compare(a, "!=", *rest)
         case "shl" | "shr":
             value = infix(a, OPERATORS[name], *rest)
-        case "floordiv" | "floormod" | "truncmod" if dtype.kind == "int":
+        case "floordiv" | "floormod" | "truncdiv" | "truncmod" if dtype.kind == "int":
             value = call(f"{name}_{kind}", *args)
         case "floordiv" | "floormod":
             value = infix(a, "/" if name == "floordiv" else "%", *rest)
@@ -145,6 +145,8 @@ def integer_operation(name: str, args: Sequence[Code], dtype: DType) -> Code:
         case "clz":
             zeros = call(kind, call("countLeadingZeros", to_bits(a, dtype)))
             return zeros if dtype.bits == 32 else infix(zeros, "-", 32 - dtype.bits)
+        case "abs" if dtype.kind == "int":
+            value = call(kind, call(f"size_{kind}", a))
         case "min" | "max" | "abs":
             value = call(name, *args)
         case _:

@@ -157,8 +157,8 @@ class Writer(Printer):
         is_ieee = name.endswith(("div", "sqrt")) and self.uses(options.SOFTWARE)
         numbers = [self._number(arg, hides_zero=name in _ARITHMETIC and not is_fast) for arg in args]
         if not is_fast and not is_encoded(source):
-            opaque = f"opaque_{self.type_name(source)}"
-            numbers = [call(opaque, x) if _may_cancel(op, at) else x for at, x in enumerate(numbers)]
+            apart = f"apart_{self.type_name(source)}"
+            numbers = [call(apart, x) if _may_cancel(op, at) else x for at, x in enumerate(numbers)]
         value = scalars.float_operation(name, numbers, wide, is_fast=is_fast, is_ieee=is_ieee)
         return call(f"encode_{op.dtype}", value) if is_encoded(op.dtype) else value
 

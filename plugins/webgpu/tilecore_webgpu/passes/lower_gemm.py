@@ -41,11 +41,10 @@ from tilecore.ir import (
 from tilecore.ir.dtypes import FLOAT32, INT32, DType
 from tilecore_passes.layouts.construction import remap
 from tilecore_passes.layouts.demands import Demands
+from tilecore_webgpu.nodes import is_in_registers
 from tilecore_webgpu.options import SOFTWARE, has
 
 _VECTOR = 4
-#: A thread with more results than this keeps them in memory whatever is done, so their loops are not unrolled.
-_MOST_RESULTS = 256
 
 
 def _share(extent: int, threads: int) -> tuple[int, int]:
@@ -148,41 +147,36 @@ def _lowered(gemm: Gemm, launch: Launch, unrolled: int) -> Body:
     a = _Operand.of(gemm.a, not gemm.transpose_a, rows, steps, wide)
     b = _Operand.of(gemm.b, gemm.transpose_b, columns, steps, wide)
     sums = Buffer(f"{gemm.c.buffer.name}_sums", (a.held.shape[0], b.held.shape[0]), wide, Scope.LOCAL)
-    results = math.prod(sums.dims)
-    kind = LoopKind.UNROLLED if results <= _MOST_RESULTS else LoopKind.ROLLED
+    # A round loads and multiplies `together` groups of `steps` steps.
+    groups, work = k // steps, steps * math.prod(sums.dims)
+    together = max(x for x in range(1, groups + 1) if groups % x == 0 and (x == 1 or x * work <= unrolled))
 
-    def each_result(body: Callable[[tuple[Expr, ...], tuple[Expr, ...]], Stmt]) -> Stmt:
-        i, j = position = elements.counters(gemm.c.shape)
-        return Parallel(
-            position, gemm.c.shape, (body(position, (rows.register_of((i,)), columns.register_of((j,)))),), layout
-        )
-
-    def multiply_add(i: Var, j: Var, step: Var) -> Body:
-        x, y, total = Load(a.held, (i, step)), Load(b.held, (j, step)), Load(sums, (i, j))
-        value = build.op("fma", x, y, total) if wide.is_float else build.add(total, build.mul(x, y))
-        return (Store(sums, (i, j), value),)
-
-    def outer_product(step: Var) -> Body:
-        return (
-            _loop(
-                "i", sums.dims[0], lambda i: [_loop("j", sums.dims[1], lambda j: multiply_add(i, j, step), kind)], kind
-            ),
-        )
-
-    def some_steps(number: Expr) -> Body:
+    def one_group(number: Expr) -> Body:
         first = build.mul(number, steps)
-        return a.fetch(launch.thread, first), b.fetch(launch.thread, first), _loop("step", steps, outer_product)
-
-    count = k // steps
-    together = max(x for x in range(1, count + 1) if count % x == 0 and (x == 1 or x * steps * results <= unrolled))
+        products = _loop("step", steps, lambda step: [_outer_product(sums, a.held, b.held, step)])
+        return a.fetch(launch.thread, first), b.fetch(launch.thread, first), products
 
     def one_round(number: Var) -> Body:
-        return (_loop("k", together, lambda x: some_steps(build.add(build.mul(number, together), x))),)
+        return (_loop("group", together, lambda x: one_group(build.add(build.mul(number, together), x))),)
 
-    return (
-        each_result(
-            lambda at, own: Store(sums, own, build.select(gemm.clear, 0, build.cast(elements.load(gemm.c, at), wide)))
-        ),
-        _loop("round", count // together, one_round, LoopKind.ROLLED),
-        each_result(lambda at, own: elements.store(gemm.c, at, Load(sums, own))),
-    )
+    def each_result(make: Callable[[tuple[Var, ...], Load], Stmt]) -> Stmt:
+        i, j = position = elements.counters(gemm.c.shape)
+        own = Load(sums, (rows.register_of((i,)), columns.register_of((j,))))
+        return Parallel(position, gemm.c.shape, (make(position, own),), layout)
+
+    def start(position: tuple[Var, ...], own: Load) -> Stmt:
+        return Store(sums, own.indices, build.select(gemm.clear, 0, build.cast(elements.load(gemm.c, position), wide)))
+
+    rounds = _loop("round", groups // together, one_round, LoopKind.ROLLED)
+    return each_result(start), rounds, each_result(lambda position, own: elements.store(gemm.c, position, own))
+
+
+def _outer_product(sums: Buffer, a: Buffer, b: Buffer, step: Var) -> Stmt:
+    kind = LoopKind.UNROLLED if is_in_registers(sums) else LoopKind.ROLLED
+
+    def multiply_add(i: Var, j: Var) -> Body:
+        x, y, total = Load(a, (i, step)), Load(b, (j, step)), Load(sums, (i, j))
+        value = build.op("fma", x, y, total) if sums.dtype.is_float else build.add(total, build.mul(x, y))
+        return (Store(sums, (i, j), value),)
+
+    return _loop("i", sums.dims[0], lambda i: [_loop("j", sums.dims[1], lambda j: multiply_add(i, j), kind)], kind)

@@ -1,6 +1,6 @@
 """Index arithmetic in 32 bits. WGSL indexes with no more, and only some adapters can compute with 64.
 
-A binding has fewer than 2**31 elements, so the offset of one is right if its sums and products are made modulo 2**32.
+A binding has at most 2**31 elements, so the offset of one is right if its sums and products are made modulo 2**32.
 Anything else, such as a comparison with a tensor's extent, is narrowed only where its operands are known to fit.
 """
 

@@ -17,6 +17,9 @@ from tilecore.ir import Body, Buffer, Copy, Expr, For, If, Kernel, Launch, Layou
 from tilecore_passes.options import NO_PIPELINING
 from tilecore_passes.remarks import Declined
 
+#: How many of a thread's registers the next tiles may take.
+PREFETCH_REGISTERS = 48
+
 
 @attrs.frozen
 class Prefetch:
@@ -24,9 +27,6 @@ class Prefetch:
 
     name = "webgpu-prefetch"
     phase = Phase.SCHEDULE
-
-    #: How many registers of a thread the next tiles may take.
-    registers: int = 48
 
     def __call__(self, kernel: Kernel, ctx: PassContext) -> Kernel:
         if ctx[NO_PIPELINING]:
@@ -41,7 +41,7 @@ class Prefetch:
             if not isinstance(loop, For) or loop.stages < 2:
                 return None
             held: dict[int, Copy] = {}
-            room = self.registers
+            room = PREFETCH_REGISTERS
             for at, load in enumerate(loop.body):
                 if not _is_load(load) or not isinstance(load, Copy) or load.layout is None:
                     continue

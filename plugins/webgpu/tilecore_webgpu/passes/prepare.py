@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
 
 import attrs
 
 from tilecore import ir
-from tilecore.analysis import Conflicts, Site, Uniformity, accesses, walk_at
+from tilecore.analysis import Aliases, Conflicts, Footprint, Site, Uniformity, accesses, walk_at
 from tilecore.context import PassContext, Phase
 from tilecore.errors import UnsupportedError
-from tilecore.ir import Body, FrozenMap, Kernel, Launch, Mode, Scope, Stmt, static, visit
+from tilecore.ir import FrozenMap, Kernel, Launch, Mode, Scope, Stmt, static, visit
 from tilecore_passes.printing import Printed
 from tilecore_passes.rewriting.synchronous import synchronous
 from tilecore_webgpu.options import THREADS
@@ -41,7 +41,7 @@ def _prepared(kernel: Kernel, launch: Launch, ctx: PassContext) -> Launch:
     if launch.threads > ctx[THREADS]:
         message = f"a block on {ctx.target} has at most {ctx[THREADS]} threads, and this one has {launch.threads}"
         raise UnsupportedError(message, launch.loc)
-    _refuse_paired_barriers(launch)
+    _refuse_paired_barriers(kernel, launch)
     body = visit.rewrite(launch.body, lambda stmt: ir.Sync() if isinstance(stmt, ir.SyncWarp) else None)
     result = attrs.evolve(launch, body=synchronous(body, ctx, _is_known), swizzles=FrozenMap())
     for stmt, site in walk_at(result.body, Site.of(kernel, result)):
@@ -62,25 +62,25 @@ def _obstacle(stmt: Stmt, site: Site) -> str | None:
     return None
 
 
-def _refuse_paired_barriers(launch: Launch) -> None:
-    """Threads that take different branches run them one after another here, so they cannot meet halfway through."""
-    if len(barriers := [stmt for stmt in visit.walk(launch.body) if stmt == ir.Sync()]) < 2:
+def _refuse_paired_barriers(kernel: Kernel, launch: Launch) -> None:
+    """Branches that different threads take run one after another here, so one cannot wait for a later one."""
+    if ir.Sync() not in visit.walk(launch.body):
         return
-    uniformity = Uniformity.of(launch)
-
-    def arms(body: Body) -> Iterator[Body]:
-        for stmt in body:
-            is_branch = isinstance(stmt, ir.If | ir.Threads) and uniformity.diverges(stmt)
-            for inner in visit.bodies(stmt):
-                within = list(arms(inner))
-                yield from within or ([inner] if is_branch and ir.Sync() in visit.walk(inner) else [])
-
-    if len(waiting := list(arms(launch.body))) > 1:
-        raise UnsupportedError(
-            "WebGPU cannot have a block's threads meet at barriers in different branches; put one T.sync_threads() "
-            "where all of them pass",
-            next(stmt for stmt in visit.walk(waiting[1]) if stmt in barriers).loc,
-        )
+    uniformity, aliases = Uniformity.of(launch), Aliases(kernel, launch)
+    branches = [x for x in visit.walk(launch.body) if isinstance(x, ir.If | ir.Threads) and uniformity.diverges(x)]
+    arms = [(branch, body) for branch in branches for body in visit.bodies(branch)]
+    for (branch, first), (other, second) in itertools.combinations(arms, 2):
+        barrier = next((stmt for stmt in visit.walk(first) if stmt == ir.Sync()), None)
+        if barrier is None or any(stmt is other for stmt in visit.walk(first)):
+            continue
+        are_apart = branch is other or (isinstance(branch, ir.Threads) and isinstance(other, ir.Threads))
+        may_feed = are_apart and Footprint.of(second).writes(Scope.SHARED, Scope.GLOBAL)
+        if ir.Sync() in visit.walk(second) or (may_feed and aliases.share_data(first, second)):
+            raise UnsupportedError(
+                "WebGPU cannot have some of a block's threads wait for others that are in another branch; put one "
+                "T.sync_threads() where all of them pass",
+                barrier.loc,
+            )
 
 
 def _refuse_signals(kernel: Kernel, launch: Launch) -> None:

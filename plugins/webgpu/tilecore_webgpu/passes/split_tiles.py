@@ -1,4 +1,4 @@
-"""A GEMM whose operands do not fit in workgroup memory takes them in parts along K.
+"""A GEMM takes its operands in parts along K, if they are too large for workgroup memory or to be loaded ahead.
 
 for k in pipelined(n):                     for step in pipelined(2 * n):
     copy(A[row, 64 * k], a)          ->        copy(A[row, 64 * (step // 2) + 32 * (step % 2)], half_of_a)
@@ -15,17 +15,20 @@ import attrs
 
 from tilecore.analysis import Footprint, rewrite_bodies
 from tilecore.context import PassContext, Phase
-from tilecore.ir import Body, Copy, Expr, For, Gemm, Kernel, Launch, Note, Region, Scope, Stmt, Var, build, visit
+from tilecore.ir import Body, Const, Copy, Expr, For, Gemm, Kernel, Launch, Note, Region, Scope, Stmt, Var, build, visit
 from tilecore.ir.dtypes import INT32
 from tilecore_passes.analysis.shared_memory import bytes_needed
 from tilecore_webgpu.options import WORKGROUP_BYTES
+from tilecore_webgpu.passes.prefetch import PREFETCH_REGISTERS
 
 _LEAST_DEPTH = 8
+#: Operands that are too large to be loaded ahead are cut down to this many elements for each thread, which is fastest.
+_BEST_SHARE = 24
 
 
 @attrs.frozen
 class SplitTiles:
-    """Load and multiply a GEMM's operands in parts along K, where the whole would not fit in workgroup memory."""
+    """Load and multiply a GEMM's operands in parts along K, where the whole would not fit on chip."""
 
     name = "webgpu-split-tiles"
     phase = Phase.PREPARE
@@ -37,52 +40,62 @@ class SplitTiles:
         capacity = ctx[WORKGROUP_BYTES]
 
         def fitted(launch: Launch) -> Launch:
-            for parts in (1, 2, 4, 8, 16):
+            for parts in (1, 2, 4, 8, 16) if visit.find(launch.body, Gemm) else ():
                 said: list[Note] = []
-                attempt = launch if parts == 1 else attrs.evolve(launch, body=_in_parts(launch.body, parts, said))
+                attempt = attrs.evolve(launch, body=_in_parts(launch, parts, said))
                 if bytes_needed(attempt, ctx, capacity) <= capacity:
                     notes.extend(said)
-                    return attempt
+                    return attempt if said else launch
             return launch
 
         return visit.map_launches(kernel, fitted).noting(notes)
 
 
-def _in_parts(body: Body, parts: int, notes: list[Note]) -> Body:
+def _parts_for(gemm: Gemm, threads: int, least: int) -> int:
+    (m, n, k), parts = gemm.mnk, 1
+    share = (m + n) * k / threads
+    wanted = max(least, share / _BEST_SHARE if share > PREFETCH_REGISTERS else 1)
+    while parts < wanted and k % (2 * parts * _LEAST_DEPTH) == 0:
+        parts *= 2
+    return parts
+
+
+def _in_parts(launch: Launch, least: int, notes: list[Note]) -> Body:
+    body = launch.body
     users = collections.Counter(root for stmt in visit.walk(body) for root in Footprint.own(stmt).touched)
     made: set[Var] = set()
 
-    def is_split(code: Body) -> bool:
+    def parts_of(code: Body) -> int:
         match code:
             case (Copy() as first, Copy() as second, Gemm(a, b) as gemm):
                 loads = (first, second)
-                return (
+                can_split = (
                     {load.dst for load in loads} == {a, b}
                     and all(_is_plain_load(load) and users[load.dst.buffer] == 2 for load in loads)
                     and all(operand.pure for operand in visit.operands(gemm))
-                    and gemm.mnk[2] % (parts * _LEAST_DEPTH) == 0
                 )
-        return False
+                return _parts_for(gemm, launch.threads, least) if can_split else 1
+        return 1
 
     def windows(code: Body) -> Iterator[Stmt]:
         while code:
-            if not is_split(code[:3]):
+            if (parts := parts_of(code[:3])) == 1:
                 yield code[0]
                 code = code[1:]
                 continue
             made.add(part := Var("part", INT32))
             yield For(part, build.const(parts), _part_of(code[:3], part, parts), stages=2, loc=code[2].loc)
-            message = f"the operands are loaded in {parts} parts along K, since workgroup memory has no room for them"
+            message = f"the operands are loaded in {parts} parts along K, to fit on chip"
             notes.append(Note(SplitTiles.name, message, code[2].loc))
             code = code[3:]
 
     def fused(loop: Stmt) -> Stmt | None:
         match loop:
-            case For(var, extent, (For(part, _, inner),)) if part in made:
+            case For(var, extent, (For(part, Const(int(parts)), inner),)) if part in made:
                 step = Var(var.name, var.dtype)
                 counters = {var: build.floordiv(step, parts), part: build.cast(build.floormod(step, parts), INT32)}
                 return attrs.evolve(
-                    loop, var=step, extent=build.mul(extent, parts), body=visit.substitute(inner, counters)
+                    loop, stages=2, var=step, extent=build.mul(extent, parts), body=visit.substitute(inner, counters)
                 )
         return None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -71,8 +72,10 @@ class Adapter:
                 )
             try:
                 yield self._device
-            except wgpu.GPUOutOfMemoryError as error:
-                raise TileError(f"{self.info['device']} is out of memory") from error
+            except wgpu.GPUError as error:
+                if not isinstance(error, wgpu.GPUOutOfMemoryError) and not re.search(r"\blost\b|of memory", str(error)):
+                    raise
+                raise TileError(f"{self.info['device']} cannot go on: {' '.join(str(error).split())}") from error
 
     def allocate(self, nbytes: int) -> Any:
         """A buffer of zeros."""
@@ -157,6 +160,8 @@ _adapters: list[Adapter] = []
 
 def adapter() -> Adapter:
     """The adapter that wgpu takes for the fastest, or the one that WGPUPY_WGPU_ADAPTER_NAME names."""
+    if _adapters:
+        return _adapters[0]
     with forking.postponed(), _LOCK.held():
         if not _adapters:
             try:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
-import numpy as np
 
 from tilecore.backend import Artifact, Signature
 from tilecore.errors import ArgumentError, TileError, UnsupportedError
@@ -66,7 +66,9 @@ class _Memory:
         }
         for tensor, view in self.views.items():
             loc = tensor.loc if isinstance(tensor, Buffer) else None
-            require_room(view.nbytes * max(8 // view.dtype.bits, 1), f"{self._name}: {tensor.name}", loc)
+            require_room(view.nbytes, f"{self._name}: {tensor.name}", loc)
+            if (count := views.span(view.shape, view.strides)) > 1 << 31:
+                raise ArgumentError(f"{self._name}: {tensor.name} spans {count} elements, of at most 2**31", loc)
         self._refuse_shared_pointers()
         self.buffers = {tensor: self._buffer(tensor, tensor in given) for tensor in self.views}
         self._results = [x for x in self.views if x in self._written and x not in signature.scratch]
@@ -123,18 +125,14 @@ class _Launch:
 
     def run(self, values: host.Values, memory: _Memory) -> None:
         shader, (pipeline, layout) = self.shader, self._pipeline
-        numbers = (
-            (x, memory.views[x].nbytes if x in memory.views else 0 if x.dtype == HANDLE else values[x])
-            for x in shader.scalars
-        )
-        scalars = b"".join(_words(var, number) for var, number in numbers)
+        lengths = {tensor: view.nbytes for tensor, view in memory.views.items()}
+        scalars = b"".join(_words(x, lengths.get(x, 0) if x.dtype == HANDLE else values[x]) for x in shader.scalars)
         buffers = [memory.buffers[tensor] for tensor, _ in shader.tensors]
         most = max(min(_SLAB_BYTES, adapter().largest) // shader.spilled_bytes, 1) if shader.spilled_bytes else 1 << 62
         parts = list(_parts((*self._grid(values), 1, 1, 1)[:3], most))
         if shader.spilled_bytes:
-            require_room(
-                nbytes := shader.spilled_bytes * int(np.prod(parts[0][1])), "a block's shared memory", shader.loc
-            )
+            nbytes = shader.spilled_bytes * math.prod(parts[0][1])
+            require_room(nbytes, "a block's shared memory", shader.loc)
             buffers.append(adapter().allocate(nbytes))
         if shader.messages:
             buffers.append(messages.new_log(shader))
