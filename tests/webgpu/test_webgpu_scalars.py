@@ -115,6 +115,20 @@ def test_narrow_floats_decode_exactly_and_round_to_even(webgpu, name):
     assert not flushed_faults("cast", [near], rounded, FLOAT32, dtype)
 
 
+def test_the_correcting_step_of_a_quotient_on_edge_values(webgpu):
+    """A CPU adapter's own kernels do not take that step."""
+    if not fuses(webgpu):
+        pytest.skip("this adapter's fma rounds twice")
+    x, y, _ = operands(FLOAT32)
+
+    def make(a, b):
+        return [build.op("div", a, b), build.op("div", a, -1.5)]
+
+    cases = ("div", [x, y]), ("div", [x, np.full_like(x, -1.5)])
+    results = zip(cases, evaluate(Machine("webgpu:portable"), [x, y], FLOAT32, make), strict=True)
+    assert not [fault for (name, args), (t, got) in results for fault in flushed_faults(name, args, got, t, t)]
+
+
 def test_sums_are_not_regrouped(webgpu):
     """Drivers simplify `(x + y) - x` to `y`, which would undo compensated sums and rounding by a large constant."""
     x, y = np.full(THREADS, 2.0**24, "float32"), np.linspace(0, 9, THREADS, dtype="float32")

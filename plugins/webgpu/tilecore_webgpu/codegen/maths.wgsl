@@ -3,9 +3,9 @@
 // What the product with log2(e) loses to rounding is put back afterwards.
 fn exp_f32(x: f32) -> f32 {
   let power = x * 1.44269502;
-  let lost = fma(x, 1.92596303e-8, fma(x, opaque_f32(1.44269502), -power));
+  let lost = fma(power, opaque_f32(1.90465421e-9), fma(power, opaque_f32(-0.693147182), x));
   let rough = exp2(power);
-  return select(rough, fma(rough, lost * 0.693147181, rough), abs(power) < 128.0);
+  return select(rough, fma(rough, lost, rough), abs(power) < 128.0);
 }
 
 fn expm1_f32(x: f32) -> f32 {
@@ -77,6 +77,7 @@ fn pow_f32(x: f32, y: f32) -> f32 {
   let is_whole = floor(y) == y;
   let is_odd = is_whole & (floor(0.5 * y) != 0.5 * y);
   if (y == 0.0) | (x == 1.0) | ((x == -1.0) & is_whole & !is_odd) { return 1.0; }
+  if y == 1.0 { return x; }
   if isnan_f32(x) | isnan_f32(y) | ((x < 0.0) & isfinite_f32(x) & !is_whole) { return hidden_f32(0x7fc00000u); }
   return select(size, copysign_f32(size, x), is_odd);
 }
@@ -155,8 +156,7 @@ fn tan_f32(x: f32) -> f32 {
 
 // The ratio is brought within tan(pi / 8), for Taylor's series.
 fn atan2_f32(y: f32, x: f32) -> f32 {
-  let scale = select(1.0, 0x1p-8, max(abs(x), abs(y)) > 0x1p120);
-  var ratio = div_f32(opaque_f32(scale * min(abs(x), abs(y))), opaque_f32(scale * max(abs(x), abs(y))));
+  var ratio = div_f32(min(abs(x), abs(y)), max(abs(x), abs(y)));
   ratio = select(ratio, f32(isinf_f32(x)), !isfinite_f32(ratio));
   let is_shifted = ratio > 0.414213562;
   let t = select(ratio, div_f32(ratio - 1.0, ratio + 1.0), is_shifted);

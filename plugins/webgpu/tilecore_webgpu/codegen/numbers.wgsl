@@ -51,8 +51,12 @@ fn nan_max_$T(x: $T, y: $T) -> $T {
   return select(select(max(x, y), y, isnan_$T(y)), x, isnan_$T(x));
 }
 
-// WGSL's quotient may be 2.5 units off, and its root more. One step of Newton's method rounds them correctly.
-fn div_f32(x: f32, y: f32) -> f32 {
+// WGSL's quotient may be 2.5 units off, and its root more. One step of Newton's method corrects all but near ties.
+// The reciprocal of a vast divisor would be subnormal, so that is scaled down, which also hides a constant one.
+fn div_f32(dividend: f32, divisor: f32) -> f32 {
+  let scale = opaque_f32(select(1.0, 0.25, abs(divisor) > 0x1p125));
+  let x = dividend * scale;
+  let y = opaque_f32(divisor * scale);
   let rough = x / y;
   let better = fma(fma(-y, rough, x), 1.0 / y, rough);
   return select(rough, better, abs(better) > 0.0);
