@@ -90,7 +90,7 @@ def rms_norm():
 
 @case
 def softmax():
-    return Case(programs.softmax(T, 3, 1024, "float32", 1, 128), lambda x: x.softmax(1))
+    return Case(programs.softmax(T, 7, 96, "float32", 1, 32), lambda x: x.softmax(1))
 
 
 @case

@@ -104,12 +104,6 @@ def test_a_weights_gradient_is_summed_over_many_rows_before_it_is_added(rows):
     assert ir.static(backward.launches[1].grid[0]) <= 528
 
 
-def test_a_long_rows_maximum_and_sum_are_saved():
-    forward, backward = split_vjp(programs.softmax(T, 64, 4096, "bfloat16", 1, 256), out_idx=1)
-    assert [saved.dims for saved in forward.params[2:]] == [(64,)] * 2
-    assert len(visit.find(backward.launches[0].body, ir.Reduce)) == 1
-
-
 def test_a_gathered_element_joins_the_store_of_its_row():
     program = imported("benchmarks", "model.logits").cross_entropy(T, 64, 9000, (1, 4096), 256)
     (launch,) = split_vjp(program, of="Loss", out_idx=[2, 3])[1].launches

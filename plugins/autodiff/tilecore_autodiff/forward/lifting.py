@@ -284,10 +284,7 @@ class Lifter(Place):
             case ir.Reduce(op, src, dst, axis):
                 value: Expr = element(self.read(src, dst.buffer.dtype))
                 value = build.op("abs", value) if stmt.absolute and value.dtype.kind in ("int", "float") else value
-                value = element(total := self.out.reduce(dst.buffer.name, op, src.dims, value, [axis]).buffer)
-                is_all = dst.is_whole and total.dims == squeezed(dst.buffer.dims, dst.buffer.dims)
-                if stmt.clear and is_all and self._guard is build.TRUE:
-                    self.records.offer(total, stmt, dst.buffer)
+                value = element(self.out.reduce(dst.buffer.name, op, src.dims, value, [axis]).buffer)
                 value = value if stmt.clear else build.op(op, element(self.read(dst)), value)
                 self.write(dst, self.out.map(dst.buffer.name, dst.dims, value))
             case _ if statements.is_opaque(stmt):

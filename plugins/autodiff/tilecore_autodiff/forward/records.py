@@ -1,7 +1,8 @@
 """What the forward pass keeps for the backward pass, and the statements that make it do so.
 
-The results of loops and of long reductions are saved, since they are small for what they cost. What cannot be computed
-again, such as an element that is later overwritten, goes on a tape. Either is stored only if the sweep reads it.
+There are two kinds. The results of a loop are saved, since they cost the whole loop to compute again. And what cannot
+be computed again, such as an element that is later overwritten, goes on a tape. Either is stored only if the finished
+backward pass reads it.
 """
 
 from __future__ import annotations
@@ -17,12 +18,8 @@ from tilecore.ir import Body, Buffer, Expr, Load, Stmt, build, elements, visit
 from tilecore_autodiff.graph.algebra import simplified
 from tilecore_autodiff.graph.indexing import region_of
 from tilecore_autodiff.graph.spilling import spill_place
-from tilecore_autodiff.graph.steps import Loop, Map, Nest, Reduce, Step, Steps, Write, is_plain_load
-from tilecore_autodiff.graph.traversal import definitions
+from tilecore_autodiff.graph.steps import Loop, Map, Nest, Step, Steps, Write
 from tilecore_autodiff.graph.values import UNBOUNDED, Counters, Shape, at, over, squeezed, uncast
-
-#: A reduction of so many elements is worth saving: the result takes no room, and costs the block a barrier.
-_SHORTEST_SAVED_LINE = 1024
 
 
 class Records:
@@ -64,24 +61,16 @@ class Records:
         self._stores[id(stmt), after].append((tensor, store))
         return Load(tensor, indices)
 
-    def offer(self, out: Buffer, stmt: Stmt, buffer: Buffer) -> None:
-        """Say that a buffer holds the value `out` after a statement."""
-        if self.has(stmt):
-            self._offers[out] = stmt, buffer
+    def offer(self, out: Buffer, loop: Stmt, buffer: Buffer) -> None:
+        """Say that a buffer holds the value `out` when a loop ends."""
+        if self.has(loop):
+            self._offers[out] = loop, buffer
 
     def with_results_saved(self, nest: Nest) -> Nest:
-        """The nest, where the results of loops and long reductions are `known`, outside any recurrence."""
-        known = definitions(nest.body)
+        """The nest, in which each loop's results are `known`, unless a loop around it carries something."""
 
         def saved(body: Steps, counters: Counters) -> Steps:
-            return tuple(step_saved(step, counters) for step in body)
-
-        def step_saved(step: Step, counters: Counters) -> Step:
-            if isinstance(step, Reduce) and step.src.dims[step.axis] >= _SHORTEST_SAVED_LINE:
-                # An extreme is compared with its elements, and only loaded ones are sure to have the same bits.
-                is_safe = step.op == "add" or is_plain_load(known.get(step.src))
-                return attrs.evolve(step, known=self._save(step.out, counters, nest) if is_safe else None)
-            return loop_saved(step, counters) if isinstance(step, Loop) else step
+            return tuple(loop_saved(step, counters) if isinstance(step, Loop) else step for step in body)
 
         def loop_saved(loop: Loop, counters: Counters) -> Step:
             carries = [attrs.evolve(c, known=self._save(c.out, counters, nest)) for c in loop.carries]
@@ -98,17 +87,17 @@ class Records:
     def _save(self, out: Buffer, counters: Counters, nest: Nest) -> Expr | None:
         if out not in self._offers or out.dtype.bits < 8:
             return None
-        stmt, buffer = self._offers[out]
+        loop, buffer = self._offers[out]
         place = spill_place(self._unused(f"{buffer.name}_saved"), out, counters, nest.body)
         own = visit.substitute(place, self.origins)
         if buffer.dims == out.dims and (tile := region_of(own, out.dims)):
-            store: Stmt = ir.Copy(build.whole(buffer), tile, loc=stmt.loc)
+            store: Stmt = ir.Copy(build.whole(buffer), tile, loc=loop.loc)
         else:
             where = elements.counters(buffer.shape)
             indices = tuple(at(index, squeezed(where, buffer.dims)) for index in own.indices)
             one = ir.Store(place.buffer, indices, Load(buffer, where))
-            store = ir.Parallel(where, buffer.shape, (one,), loc=stmt.loc) if where else one
-        self._stores[id(stmt), True].append((place.buffer, store))
+            store = ir.Parallel(where, buffer.shape, (one,), loc=loop.loc) if where else one
+        self._stores[id(loop), True].append((place.buffer, store))
         return place
 
     def recording(self, wanted: Set[Buffer]) -> ir.Launch | None:

@@ -138,7 +138,6 @@ class Shifts:
                 self.escapes |= not self._are_fixed(step.formulas)
             else:
                 response = self._step(step)
-                self.changes_saved |= isinstance(step, Reduce) and bool(step.known) and not self.is_fixed(step.src)
                 self.responses |= {out: response for out in step.outs if out not in self._given}
         return self
 

@@ -108,8 +108,6 @@ class Reduce(Step):
     op: str
     src: Buffer
     axis: int
-    #: A formula for `out` in terms of what the forward pass saved.
-    known: Expr | None = None
 
     @property
     def operands(self) -> tuple[Buffer, ...]:

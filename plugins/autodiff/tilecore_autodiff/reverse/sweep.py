@@ -81,8 +81,6 @@ def _as_saved(step: Step) -> Steps | None:
     """What the forward pass recorded or saved is read, and not computed again."""
     if isinstance(step, Recall | Map):
         return (Map(step.out, step.value, loc=step.loc),)
-    if isinstance(step, Reduce) and step.known:
-        return (Map(step.out, step.known, loc=step.loc),)
     if not isinstance(step, Loop):
         return None
     carries = tuple(attrs.evolve(c, out=attrs.evolve(c.out), known=None) if c.known else c for c in step.carries)
