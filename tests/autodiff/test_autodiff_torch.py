@@ -139,3 +139,20 @@ def test_it_takes_only_what_has_a_program():
         differentiable(scaling())
     with pytest.raises(TileError, match="no program"):
         differentiable(pickle.loads(pickle.dumps(tilecore.compile(scaling(), 2, "interp"))))
+
+
+@pytest.mark.parametrize("width", [1, 10])
+@pytest.mark.parametrize("is_maximum", [False, True])
+def test_an_atomic_update_by_a_tile_counts_once_however_small_the_tile(is_maximum, width):
+    @differentiable
+    @tilecore.jit
+    def combined(X: T.Tensor((4, width), "float32")):
+        Y = T.empty(width, "float32")
+        with T.Kernel(1):
+            T.fill(Y, 0)
+        with T.Kernel(4) as block:
+            (T.atomic_max if is_maximum else T.atomic_add)(Y[0:width], T.exp(X[block, :]))
+        return Y
+
+    x = torch.randn(4, width, requires_grad=True)
+    assert_same_gradients(combined, lambda x: x.exp().amax(0) if is_maximum else x.exp().sum(0), x)

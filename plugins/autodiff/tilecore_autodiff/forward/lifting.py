@@ -148,7 +148,8 @@ class Lifter(Place):
 
         def nested(axis: int) -> None:
             if axis == len(extents):
-                return self.lift(loop.body)
+                with self._within(_is_parallel=True):  # a loop with no axes, too, runs once and not in each thread
+                    return self.lift(loop.body)
             var, extent, size = loop.vars[axis], extents[axis], sizes[axis] or 0
             lane, chunk = Var(var.name, INT32), Var("chunk", INT32)
 
@@ -156,7 +157,7 @@ class Lifter(Place):
                 self.names[var] = build.cast(build.add(first, lane if size > 1 else 0), var.dtype)
                 with self._within_lane(lane, size, (var, bounds[axis])):
                     guard = build.all_of([self._guard, self.facts.simplify(build.lt(self.names[var], extent))])
-                    with self._within(_is_parallel=True, _guard=guard):
+                    with self._within(_guard=guard):
                         nested(axis + 1)
 
             if ir.static(bounds[axis]) == size:

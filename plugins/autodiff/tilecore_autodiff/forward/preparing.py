@@ -37,6 +37,8 @@ def prepared(kernel: ir.Kernel, launch: ir.Launch, changing: Set[Buffer]) -> ir.
             raise NotDifferentiableError(f"{kernel.name} cannot be differentiated: {reason}", stmt.loc)
 
     def is_kept(stmt: Stmt) -> bool:
+        if isinstance(stmt, ir.Copy) and stmt.combine not in (None, "add"):  # each of its updates may be recorded
+            return False
         reads = [effect.region for effect in visit.own_effects(stmt) if effect.mode is ir.Mode.READ]
         is_lifted = not stmt.collective or isinstance(stmt, ir.Gemm | ir.Reduce) or hasattr(stmt, "pullback")
         return is_lifted or all(region and region.buffer.root not in changing for region in reads)
