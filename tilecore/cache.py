@@ -10,7 +10,6 @@ A write lists only its own shard, and those that it evicts from, so its cost har
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import re
@@ -23,6 +22,7 @@ import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tilecore import system
 from tilecore.errors import TileError
 from tilecore.forking import ProcessLock
 
@@ -36,7 +36,6 @@ _ENTRY, _PARTIAL = ".kernel", ".partial"
 _ABANDONED_AFTER = 3600  # seconds, after which a partial file's writer is taken to have died
 _SHARDS = 256
 _ROW = struct.Struct("<qd")
-_OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 _disabled = threading.Event()
 _ledger_lock = ProcessLock()  # the lock on its file excludes only other processes
 
@@ -86,9 +85,9 @@ def private_folder(name: str) -> str:
         os.makedirs(root(), mode=0o700, exist_ok=True)
         os.makedirs(path, mode=0o700, exist_ok=True)
     status = os.stat(path)
-    if status.st_uid != os.geteuid():
+    if not system.is_own(status):
         raise PermissionError(f"{path} belongs to another user")
-    if status.st_mode & _OTHERS_WRITE:
+    if system.others_may_write(status):
         os.chmod(path, status.st_mode & 0o700)
     return path
 
@@ -121,10 +120,12 @@ def _read_trusted(folder: str, path: str) -> bytes | None:
     except OSError:  # it may have been shipped, as part of an image or on a read-only disk
         is_private = False
     try:
-        with open(path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        with open(path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | system.NO_WAITING)) as file:
             if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
                 return None
-            if status.st_uid not in (os.geteuid(), 0) or (status.st_mode & _OTHERS_WRITE and not is_private):
+            if not (system.is_own(status) or status.st_uid == 0) or (
+                system.others_may_write(status) and not is_private
+            ):
                 return None
             return file.read()
     except OSError:
@@ -206,7 +207,7 @@ def _make_room(changed: int) -> None:
     A hit makes its entry younger without telling the ledger, so a shard is listed before its oldest entry is believed.
     """
     with _ledger_lock.held(), open(os.path.join(private_folder("ledger"), "shards"), "a+b", buffering=0) as ledger:
-        fcntl.lockf(ledger, fcntl.LOCK_EX)  # unlike `flock`, it does not pass to a forked child
+        system.lock(ledger, against_threads=False)
         ledger.seek(0)
         stored, listed = ledger.read(), dict[int, list[Entry]]()
         is_whole = len(stored) == 32 + _SHARDS * _ROW.size and stored[:32] == hashlib.sha256(stored[32:]).digest()

@@ -108,5 +108,6 @@ def _after_fork() -> None:
     _held.pop_all().close()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
-os.register_at_fork(after_in_child=_busy.clear)
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_busy.clear)

@@ -6,10 +6,10 @@ import contextlib
 import math
 import os
 import shlex
-import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 
+from tilecore import system
 from tilecore.errors import TileError
 
 __all__ = ["DEFAULT_TIMEOUT", "run_tool", "tool_timeout"]
@@ -60,7 +60,7 @@ def run_tool(
             stdout, stderr = process.communicate(timeout=timeout)
         except BaseException as error:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+                system.kill_with_its_children(process)
             if isinstance(error, subprocess.TimeoutExpired):
                 raise TileError(
                     f"`{shlex.join(command)}` did not finish in {timeout:g} s, and was killed. "

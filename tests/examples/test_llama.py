@@ -115,7 +115,7 @@ def test_the_command(smol):
         FOLDER / "chat.py",
         "What is the capital of France?",
         "--weights",
-        "int8",
+        "float32",
         "--tokens",
         "12",
     ]

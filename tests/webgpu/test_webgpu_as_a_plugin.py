@@ -4,6 +4,8 @@ import ast
 import importlib
 import pathlib
 import random
+import subprocess
+import sys
 
 import pytest
 from fuzz.generator import generate
@@ -54,3 +56,34 @@ def test_nothing_else_names_it():
     folders = [ROOT / "tilecore", *(path for path in (ROOT / "plugins").iterdir() if path.name != "webgpu")]
     texts = {path: path.read_text().lower() for folder in folders for path in folder.rglob("*.py")}
     assert [path for path, text in texts.items() if any(word in text for word in ("webgpu", "wgpu", "wgsl"))] == []
+
+
+WITHOUT_POSIX = """
+import os, sys, types
+import numpy as np, subprocess, wgpu.backends.wgpu_native
+
+locked = []
+sys.modules.update(fcntl=None, resource=None, pwd=None)
+sys.modules["msvcrt"] = types.SimpleNamespace(LK_LOCK=1, locking=lambda *given: locked.append(given))
+for name in "fork register_at_fork geteuid getuid lockf killpg uname sched_getaffinity O_NONBLOCK".split():
+    delattr(os, name)
+
+import tilecore, tilecore.language as T
+
+
+@T.prim_func
+def main(X: T.Tensor((8,), "int32"), Y: T.Tensor((8,), "int32")):
+    with T.Kernel(1, threads=32):
+        Y[:] = X[:] * 3
+
+
+kernels = [tilecore.compile(main, 1, "webgpu") for _ in range(2)]
+print(kernels[1](np.arange(8, dtype="int32")).sum(), kernels[1].report.cache_hit, len(locked))
+"""
+
+
+def test_a_kernel_is_compiled_cached_and_run_without_posix(webgpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("TILECORE_CACHE_DIR", str(tmp_path / "cache"))
+    (script := tmp_path / "program.py").write_text(WITHOUT_POSIX)
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
+    assert done.stdout.split() == ["84", "True", "1"], done.stderr

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import math
 import os
+import platform
 import threading
 from collections.abc import Iterator
 
-from tilecore import cache
+from tilecore import cache, system
 from tilecore.compiled import CompiledKernel
 from tilecore.context import Target
 from tilecore.targets import Backend
@@ -36,11 +36,11 @@ def _measure(kernel: CompiledKernel, method: Method, limit: float) -> Measuremen
 @contextlib.contextmanager
 def _alone(address: str) -> Iterator[None]:
     """Keep this user's other searches from timing on the same device meanwhile."""
-    name = hashlib.sha256(f"{os.uname().nodename} {address}".encode())
+    name = hashlib.sha256(f"{platform.node()} {address}".encode())
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             path = os.path.join(cache.private_folder("tuning"), f"{name.hexdigest()[:16]}.lock")
-            fcntl.flock(stack.enter_context(open(path, "w")), fcntl.LOCK_EX)
+            system.lock(stack.enter_context(open(path, "w")), against_threads=True)
         yield
 
 
