@@ -110,13 +110,6 @@ def test_what_it_cannot_run_is_refused():
 
 
 def test_the_command(smol):
-    command = [
-        sys.executable,
-        FOLDER / "chat.py",
-        "What is the capital of France?",
-        "--weights",
-        "float32",
-        "--tokens",
-        "12",
-    ]
+    options = ["--weights", "float32", "--context", "128", "--tokens", "12"]  # whose kernels the cache has by now
+    command = [sys.executable, FOLDER / "chat.py", "What is the capital of France?", *options]
     assert "Paris" in subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=280).stdout
