@@ -1,5 +1,6 @@
 """examples/llama, against the `transformers` library."""
 
+import importlib
 import subprocess
 import sys
 from pathlib import Path
@@ -10,10 +11,10 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 FOLDER = Path(__file__).parents[2] / "examples" / "llama"
-sys.path.append(str(FOLDER))
-import llama  # noqa: E402
-import operations  # noqa: E402
-import weights  # noqa: E402
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(FOLDER)
+    importlib.import_module("llama")
+    llama, operations, weights = map(sys.modules.pop, ("llama", "operations", "weights"))  # other tests have such names
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
