@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import sys
 
 import attrs
 
 from tilecore.errors import TileError
 
 CACHE_LINE = 64  # bytes
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's auxvec.h and, for arm64, hwcap.h
 
 _AVX2 = ("avx", "avx2", "bmi", "bmi2", "cx16", "f16c", "fma", "lzcnt", "popcnt", "sse3", "sse4.1", "sse4.2", "ssse3")
 _AVX512 = (*_AVX2, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
@@ -100,6 +103,8 @@ def host() -> Machine:
         present = {}
     triple = llvm.get_process_triple()
     present["neon"] = family_of(triple) == "aarch64"  # part of the baseline, whatever the system says
+    if present["neon"] and sys.platform == "linux":  # LLVM does not report this one
+        present["dotprod"] = bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
     features = tuple(sorted(feature for feature in USEFUL if present.get(feature)))
     return Machine(triple, features, llvm.get_host_cpu_name())
 
