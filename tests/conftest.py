@@ -1,7 +1,6 @@
 """What every test gets: a private cache, the verifier, the `gpu` marker, and targets to run on."""
 
 import functools
-import gc
 import os
 import tempfile
 
@@ -28,13 +27,8 @@ def pytest_configure(config):
     config.add_cleanup(cache.cleanup)
     os.environ["TILECORE_CACHE_DIR"] = cache.name
     os.environ.setdefault("TILECORE_VERIFY", "1")
-    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # or torch's idle threads spin on the other workers' cores
     for name in ("TILECORE_TARGET", "TILECORE_CACHE_SIZE"):
         os.environ.pop(name, None)
-
-
-def pytest_collection_finish():
-    gc.freeze()  # so that no collection of garbage walks through all of torch and transformers again
 
 
 def pytest_generate_tests(metafunc):
