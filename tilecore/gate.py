@@ -61,12 +61,10 @@ def is_dynamo_tracing() -> bool:
 
 def is_traced(args: tuple[Any, ...], named: dict[str, Any]) -> bool:
     """Whether dynamo is tracing a call of a `jit` function, or another tracer is making it with stand-ins."""
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return False
-    if "torch._dynamo" in sys.modules and torch.compiler.is_dynamo_compiling():
+    if is_dynamo_tracing():
         return True
-    return torch._C._len_torch_dispatch_stack() > 0 and has_stand_ins((args, named))
+    torch = sys.modules.get("torch")
+    return torch is not None and torch._C._len_torch_dispatch_stack() > 0 and has_stand_ins((args, named))
 
 
 def needs_gradient(values: Iterable[Any], torch: Any) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-import operator
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -87,7 +86,7 @@ class Specializations:
         except KeyError:
             pass
         else:
-            if (all(map(operator.is_, values, earlier)) or same(values, earlier)) and latest.changed(values) is None:
+            if same(values, earlier) and latest.changed(values) is None:
                 return latest
         found = self._search(values)
         if not self._libraries:

@@ -145,6 +145,7 @@ def _lift_rule(
 def _leading_to(results: Iterable[Buffer], nests: Sequence[Nest]) -> list[Nest]:
     """The nests, simplified, without the writes that the results do not depend on."""
     needed, kept = set(results), list[Nest]()
+    written = {placed.write.tensor.root for placed in writes_in(nests)}
 
     def rule(step: Step) -> tuple[()] | None:
         return () if isinstance(step, Write) and step.tensor.root not in needed else None
@@ -153,7 +154,6 @@ def _leading_to(results: Iterable[Buffer], nests: Sequence[Nest]) -> list[Nest]:
         count = None
         while count != (count := len(needed)):
             part = simplified(attrs.evolve(nest, body=rewrite(nest.body, rule)))
-            written = {placed.write.tensor.root for placed in writes_in(nests)}
             needed.update(root for step in part.body for root in step.inputs & written)
         kept.insert(0, part)
     return kept

@@ -119,7 +119,8 @@ def as_one(kernel: ir.Kernel, found: Derivative) -> ir.Kernel:
             forward.insert(0, launch)
             needed.update(tensors_of([launch]))
     inputs, launches = inputs_of(kernel), [*forward, *found.backward]
-    changed = [param for param in kernel.params if isinstance(param, Buffer) and param in written_by(forward)]
+    written = written_by(forward)
+    changed = [param for param in kernel.params if isinstance(param, Buffer) and param in written]
     copies = {tensor: attrs.evolve(tensor, strides=None) for tensor in changed}
     views = [view for launch in launches for view in visit.buffers(launch.body) if view.base in changed]
     copies |= {view: attrs.evolve(view, base=copies[view.root]) for view in views}

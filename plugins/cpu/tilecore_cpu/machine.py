@@ -11,6 +11,7 @@ import attrs
 from tilecore.errors import TileError
 
 CACHE_LINE = 64  # bytes
+LARGEST_TABLE = 16  # elements that a permutation of registers can look up
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's auxvec.h and, for arm64, hwcap.h
 
 _AVX2 = ("avx", "avx2", "bmi", "bmi2", "cx16", "f16c", "fma", "lzcnt", "popcnt", "sse3", "sse4.1", "sse4.2", "ssse3")

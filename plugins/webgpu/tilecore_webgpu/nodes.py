@@ -10,6 +10,9 @@ import attrs
 from tilecore.ir import WARP, Buffer, Expr, Launch, MakeTensor, Memory, Scope, Shuffle, Stmt, Sync, Var, Vote, visit
 from tilecore.ir.stmt import BINDING, Inert, Plain
 
+#: The widest cell of an array. Tiles are placed at multiples of it.
+VECTOR_BYTES = 16
+
 
 class Spill(Memory):
     """Where a shared tile lies if workgroup memory has no room: in the block's part of one storage buffer."""

@@ -13,7 +13,7 @@ from tilecore.ir import Buffer, DType, Expr, Load, build, visit
 from tilecore.ir.lines import without
 from tilecore_autodiff.graph import indexing
 from tilecore_autodiff.graph.steps import Map, Reduce, Scatter, Step, Steps, Write
-from tilecore_autodiff.graph.values import AXES, Indices, Shape, at, element, new_value, position, volume
+from tilecore_autodiff.graph.values import AXES, Indices, Shape, at, element, new_value, on_first_axes, position, volume
 
 S = TypeVar("S", bound=Step)
 
@@ -87,9 +87,7 @@ class Builder:
             unused = indexing.unused_axes(indices, lanes)
             kept = [axis for axis, extent in enumerate(lanes) if axis not in unused and extent > 1]
             lanes = tuple(lanes[axis] for axis in kept)
-            guard, indices, value = visit.substitute(
-                (guard, indices, value), {AXES[old]: AXES[new] for new, old in enumerate(kept)}
-            )
+            guard, indices, value = on_first_axes((guard, indices, value), kept)
         self.add(Write("add", lanes, guard, indices, build.cast(value, tensor.dtype), tensor))
 
 

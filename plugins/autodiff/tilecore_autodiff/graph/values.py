@@ -50,6 +50,11 @@ def at(expr: Expr, indices: Sequence[Expr]) -> Expr:
     return visit.substitute(expr, dict(zip(AXES, indices, strict=False)))
 
 
+def on_first_axes(node: T, axes: Sequence[int]) -> T:
+    """Formulas that use only some axes, for a step that has just those."""
+    return visit.substitute(node, {AXES[old]: AXES[new] for new, old in enumerate(axes)})
+
+
 def new_value(name: str, shape: Shape, dtype: DType) -> Buffer:
     return Buffer(name, build.shape_of(shape), dtype, Scope.FRAGMENT)
 

@@ -12,7 +12,7 @@ from tilecore_autodiff.graph.building import Builder
 from tilecore_autodiff.graph.indexing import region_of
 from tilecore_autodiff.graph.steps import Gemm, Loop, Map, Step, Steps, Take, Write, is_plain_load
 from tilecore_autodiff.graph.traversal import holds
-from tilecore_autodiff.graph.values import AXES, is_tensor, volume
+from tilecore_autodiff.graph.values import AXES, is_tensor, on_first_axes, volume
 
 #: What a thread may load ahead of its use, into registers.
 _MOST_BYTES_IN_FLIGHT = 256
@@ -23,7 +23,7 @@ def with_loads_named(body: Steps, is_pipelined: bool = False) -> Steps:
 
     def tile_of(load: Load, step: Step) -> tuple[Load, tuple[int, ...], Load] | None:
         axes = [k for k, axis in enumerate(AXES) if axis in load.free]
-        own = visit.substitute(load, {AXES[old]: AXES[new] for new, old in enumerate(axes)})
+        own = on_first_axes(load, axes)
         is_direct = is_tensor(load.buffer) and all(is_tensor(x.buffer) for x in visit.loads(load.indices))
         dims = tuple(step.shape[k] for k in axes)
         return (own, dims, load) if is_direct and region_of(own, dims) else None

@@ -31,11 +31,13 @@ from tilecore_autodiff.graph.uses import Uses
 from tilecore_autodiff.graph.values import (
     AXES,
     UNBOUNDED,
+    at,
     element,
     is_positive,
     is_regular,
     is_tensor,
     loads_in,
+    on_first_axes,
     uncast,
     volume,
 )
@@ -120,7 +122,7 @@ def hoisted(loop: Loop, broadcasts: bool = True) -> tuple[Steps, Loop]:
         dims = tuple(shape[k] for k in axes)
         is_small = expr.dtype.is_float and loads and axes and volume(dims) < volume(shape) and expr.name != "cast"
         if is_small and is_invariant(expr.free | {load.buffer for load in loads}, loads, shape):
-            own = visit.substitute(expr, {AXES[old]: AXES[new] for new, old in enumerate(axes)})
+            own = on_first_axes(expr, axes)
             return Load(out.map(loads[0].buffer.name, dims, own), tuple(AXES[k] for k in axes))
         return visit.with_operands(expr, tuple(without_broadcasts(arg, shape) for arg in expr.args))
 
@@ -167,7 +169,7 @@ class _Spills:
     def inlined(self, expr: Expr) -> Expr | None:
         if not isinstance(expr, Load) or is_tensor(expr.buffer):
             return None
-        return visit.substitute(self._formula(expr.buffer), dict(zip(AXES, expr.indices, strict=False)))
+        return at(self._formula(expr.buffer), expr.indices)
 
     def fetch(self, values: Set[Buffer], out: Builder, again: bool) -> None:
         """Define some values in a later nest. It computes them `again`, if asked, unless that takes much."""

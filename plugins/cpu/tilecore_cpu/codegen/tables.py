@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilecore.ir import Buffer, Scope, build, static
 from tilecore_cpu.codegen.assembly import Function, Value
-from tilecore_cpu.machine import Machine
+from tilecore_cpu.machine import LARGEST_TABLE, Machine
 
 
 def size_of_table(buffer: Buffer, machine: Machine) -> int:
@@ -12,7 +12,8 @@ def size_of_table(buffer: Buffer, machine: Machine) -> int:
     root = buffer.root
     size = static(build.product(root.shape)) or 0
     is_plain = root.scope is not Scope.LOCAL and root.strides is None and root.dtype == buffer.dtype
-    return size if is_plain and 8 <= root.dtype.bits <= 32 and 2 <= size <= 16 and "avx2" in machine.features else 0
+    fits = 8 <= root.dtype.bits <= 32 and 2 <= size <= LARGEST_TABLE
+    return size if is_plain and fits and "avx2" in machine.features else 0
 
 
 def looked_up(fn: Function, table: Value, element: str, size: int, indices: Value) -> Value:

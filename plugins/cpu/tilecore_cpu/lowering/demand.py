@@ -15,7 +15,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from tilecore.analysis import Aliases, Footprint, Position, Uniformity, conjuncts, nested_bodies, overwrites
 from tilecore.analysis.definitions import LARGEST_DEFINITION
 from tilecore.ir import (
-    Address,
     Alloc,
     Atomic,
     Body,
@@ -48,6 +47,7 @@ from tilecore.ir.dtypes import INT32, INT64
 from tilecore.ir.linear import INDEX_TYPES, Linear
 from tilecore.ir.simplify import Facts
 from tilecore_cpu.lowering.bounds import inside
+from tilecore_cpu.lowering.formulas import roots_hidden
 from tilecore_cpu.lowering.replication import private_locals
 from tilecore_cpu.nodes import Multiply, Prefetch
 
@@ -197,12 +197,10 @@ class _Analysis:
 
 def _plain_tiles(body: Body) -> set[Buffer]:
     """The tiles whose every use shows in the order of the statements, and under their own indices."""
-    stmts, buffers = list(visit.walk(body)), visit.buffers(body)
-    if None in Footprint.of(body).touched or any(isinstance(stmt, Threads | Jump) for stmt in stmts):
+    if None in Footprint.of(body).touched or any(isinstance(stmt, Threads | Jump) for stmt in visit.walk(body)):
         return set()
-    exprs = visit.subexpressions(operand for stmt in stmts for operand in visit.operands(stmt))
-    hidden = {x.buffer.root for x in exprs if isinstance(x, Address)} | {x.root for x in buffers if x.base}
-    return {x for x in buffers if x.scope in (Scope.SHARED, Scope.FRAGMENT) and x.root not in hidden}
+    hidden = roots_hidden(body)
+    return {x for x in visit.buffers(body) if x.scope in (Scope.SHARED, Scope.FRAGMENT) and x.root not in hidden}
 
 
 def _is_total(loop: Parallel) -> bool:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from tilecore.analysis import Footprint
 from tilecore.ir import (
+    Address,
+    Body,
     Buffer,
     Copy,
     Expr,
@@ -85,6 +87,12 @@ def defined_by(stmt: Stmt, known: Formulas) -> dict[Buffer, Formula] | None:
 
 def roots_read(expr: Expr) -> set[Buffer]:
     return {load.buffer.root for load in visit.loads([expr])}
+
+
+def roots_hidden(body: Body) -> set[Buffer]:
+    """The buffers that may be reached under another name: through a view, or by their address."""
+    exprs = visit.subexpressions(operand for stmt in visit.walk(body) for operand in visit.operands(stmt))
+    return {x.buffer.root for x in exprs if isinstance(x, Address)} | {x.root for x in visit.buffers(body) if x.base}
 
 
 def _sweeps(store: Store, extents: Mapping[Expr, Expr]) -> bool:

@@ -29,7 +29,9 @@ from tilecore.ir import (
 from tilecore.ir.dtypes import FLOAT64
 from tilecore.ir.ops import OPS
 from tilecore.ir.simplify import Facts
+from tilecore_cpu.lowering.thread_runs import QUAD
 from tilecore_cpu.lowering.vector_axes import Reach, narrowest, reaches
+from tilecore_cpu.machine import LARGEST_TABLE
 from tilecore_cpu.nodes import Multiply
 
 Remark = tuple[str, Loc | None]
@@ -41,11 +43,9 @@ _LARGE = 1 << 18  # elements of a tensor that one core takes long over
 def of_loop(loop: Parallel, lanes: int, facts: Facts) -> Iterator[Remark]:
     """Remarks on a loop whose last axis becomes the lanes."""
     found = reaches(loop.body, loop.vars[-1], loop.extents[-1], narrowest(loop.extents[-1], lanes), facts)
-    scattered = {(x.buffer, x.mode) for x, reach in found.items() if reach is Reach.SCATTERED}
-    # The compiler's own buffers have no line, and a small table is kept in registers.
-    scattered = {(x, mode) for x, mode in scattered if x and x.loc and (static(build.product(x.shape)) or 17) > 16}
-    if not all(map(static, loop.extents)):  # on chip, such a loop covers the few rows that exist
-        scattered = {(buffer, mode) for buffer, mode in scattered if buffer and buffer.scope is Scope.GLOBAL}
+    scattered = {
+        (x.buffer, x.mode) for x, reach in found.items() if reach is Reach.SCATTERED and _matters(x.buffer, loop)
+    }
     for stmt in visit.walk(loop.body):
         loc = stmt.loc or loop.loc
         for load in visit.loads(visit.operands(stmt)):
@@ -67,6 +67,15 @@ def of_loop(loop: Parallel, lanes: int, facts: Facts) -> Iterator[Remark]:
                 yield f"`{op.name}` of float64 calls the C library for each element; that of float32 takes vectors", loc
 
 
+def _matters(buffer: Buffer | None, loop: Parallel) -> bool:
+    """Whether a loop's scattered access to a buffer is slow, and is the user's to change."""
+    if buffer is None or buffer.loc is None:  # the compiler's own buffers have no line
+        return False
+    is_table = 0 < (static(build.product(buffer.shape)) or 0) <= LARGEST_TABLE
+    has_few_rows = buffer.scope is not Scope.GLOBAL and not all(map(static, loop.extents))
+    return not is_table and not has_few_rows
+
+
 def _adds_a_tile(update: Atomic) -> bool:
     """Whether an update's value is just an element of a tile, as the remedy would have it."""
     value = update.value.args[0] if isinstance(update.value, Op) and update.value.name == "cast" else update.value
@@ -83,7 +92,9 @@ def _scattered(buffer: Buffer, how: str) -> str:
 def _is_transposed(buffer: Buffer, loop: Parallel) -> bool:
     """Whether the loop reads 32-bit elements of one row in fours, as `cpu-transpose-runs` leaves it."""
     loads = [x for x in visit.loads(x for stmt in loop.body for x in visit.operands(stmt)) if x.buffer is buffer]
-    return buffer.dtype.bits == 32 and bool(loads) and len(loads) % 4 == 0 and len({x.indices[:-1] for x in loads}) == 1
+    return (
+        buffer.dtype.bits == 32 and bool(loads) and len(loads) % QUAD == 0 and len({x.indices[:-1] for x in loads}) == 1
+    )
 
 
 def of_launch(kernel: Kernel, launch: Launch) -> Iterator[Remark]:

@@ -42,6 +42,11 @@ _AHEAD = 16  # how many lines ahead to prefetch, where k numbers the lines
 Element = Callable[[Expr, Expr, Expr], Expr]
 
 
+def any_element(element: Element) -> Expr:
+    """An operand's element at no place in particular, which shows its type and what it reads."""
+    return element(*(Var(name, INT32) for name in ("across", "step", "k")))
+
+
 @attrs.frozen
 class Product:
     """`sums[m, n]`: the sum over `steps` steps, and `depth` values of k in each, of `few(m) * many(n)`."""
@@ -59,8 +64,7 @@ class Product:
 
     def most_rows(self, machine: Machine) -> int:
         """Up to how many rows this beats packing. Each group of rows computes the matrix's elements again."""
-        sample = self.many(*(Var(name, INT32) for name in "nsk"))
-        work = sum(isinstance(x, Op) for x in visit.subexpressions([sample], lambda x: not x.pure))
+        work = sum(isinstance(x, Op) for x in visit.subexpressions([any_element(self.many)], lambda x: not x.pure))
         if not self.runs_along_k:
             return 1 if work > 1 else 2
         summed = min(self.most_steps * self.depth, _LONGEST)  # each sum ends by adding a vector's lanes together
@@ -79,7 +83,7 @@ class Product:
                 at, build.add(first, build.floordiv(k, self.depth)), build.floormod(k, self.depth)
             )
 
-        narrow = self.few(chunk, chunk, chunk).dtype
+        narrow = any_element(self.few).dtype
         kept = narrow if self.dtype == INT32 and narrow.bits == 8 else self.dtype  # for the dot-product instructions
         few = _tile(f"{name}_factors", (most_rows, together * self.depth + machine.lanes), kept)
         sums = _tile(f"{name}_sums", (most_rows + tallest, self.columns), self.dtype)

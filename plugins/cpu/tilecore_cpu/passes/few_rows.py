@@ -42,7 +42,7 @@ from tilecore.ir.simplify import Facts
 from tilecore_cpu.lowering.demand import demanded
 from tilecore_cpu.lowering.formulas import Formula, Formulas, defined_by, inlined, roots_read
 from tilecore_cpu.lowering.packing import sum_type
-from tilecore_cpu.lowering.streaming import Element, Product
+from tilecore_cpu.lowering.streaming import Element, Product, any_element
 from tilecore_cpu.lowering.tiles import loop_over
 from tilecore_cpu.machine import Machine, machine_of
 from tilecore_passes.rewriting.simplification import simplified
@@ -176,7 +176,7 @@ class _Versioning:
             return value
 
         a, b = element(gemm.a, gemm.transpose_a), element(gemm.b, not gemm.transpose_b)
-        if any(self.varies(operand(*(Var(name, INT32) for name in "nsk"))) for operand in (a, b)):
+        if any(self.varies(any_element(operand)) for operand in (a, b)):
             return None  # it matters which thread computes an element
         few, many, along_k = (b, a, not gemm.transpose_a) if is_turned else (a, b, gemm.transpose_b)
         steps = loop.extent if loop else build.ONE
@@ -212,8 +212,7 @@ def _with_invariant_loads_named(code: Body) -> Body:
 
 
 def _inputs(plan: _Plan) -> set[Buffer]:
-    at = Var("at", INT32)
-    return roots_read(plan.product.few(at, at, at)) | roots_read(plan.product.many(at, at, at))
+    return roots_read(any_element(plan.product.few)) | roots_read(any_element(plan.product.many))
 
 
 def _is_invariant(plan: _Plan, loop: Footprint) -> bool:

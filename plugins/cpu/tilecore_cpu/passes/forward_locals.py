@@ -16,7 +16,6 @@ import attrs
 from tilecore.analysis import Conflicts, Footprint, Uniformity, rewrite_bodies
 from tilecore.context import PassContext, Phase
 from tilecore.ir import (
-    Address,
     Alloc,
     Body,
     Buffer,
@@ -33,7 +32,7 @@ from tilecore.ir import (
     visit,
 )
 from tilecore.ir.simplify import Facts
-from tilecore_cpu.lowering.formulas import Formula, defined_by, inlined, roots_read
+from tilecore_cpu.lowering.formulas import Formula, defined_by, inlined, roots_hidden, roots_read
 from tilecore_cpu.lowering.ordering import ordered_accesses
 from tilecore_passes.analysis.dead_code import without_dead_code
 from tilecore_passes.rewriting.simplification import simplified
@@ -57,9 +56,9 @@ def _forwarded(kernel: Kernel, launch: Launch) -> Body:
     arrays = _passed_through(launch.body)
     while arrays:
         body = _without(arrays, launch, Conflicts(kernel, launch))
-        if arrays.isdisjoint(Footprint.of(body).read):
+        if arrays.isdisjoint(read := Footprint.of(body).read):
             return without_dead_code(simplified(body, Facts.of(kernel, attrs.evolve(launch, body=body))))
-        arrays = arrays - Footprint.of(body).read
+        arrays = arrays - read
     return launch.body
 
 
@@ -72,13 +71,11 @@ def _without(arrays: Set[Buffer], launch: Launch, conflicts: Conflicts) -> Body:
 def _passed_through(body: Body) -> set[Buffer]:
     """The local arrays whose elements are read at most twice, or else once for each field that they may hold."""
     writes, reads = collections.Counter[Buffer](), collections.Counter[Buffer]()
-    hidden = {buffer.root for buffer in visit.buffers(body) if buffer.base}
 
     def count(code: Body, times: int) -> None:
         for stmt in code:
-            for expr in visit.subexpressions(visit.operands(stmt)):
-                reads.update({expr.buffer: times} if isinstance(expr, Load) else {})
-                hidden.update([expr.buffer] if isinstance(expr, Address) else [])
+            for load in visit.loads(visit.operands(stmt)):
+                reads[load.buffer] += times
             if (
                 isinstance(stmt, Store)
                 and stmt.buffer.scope is Scope.LOCAL
@@ -89,9 +86,10 @@ def _passed_through(body: Body) -> set[Buffer]:
                 count(inner, times * (static(stmt.extent) or 1024) if isinstance(stmt, For) else times)
 
     count(body, 1)
-    fields = {x: x.dtype.bits // 4 if x.dtype.is_integer else 1 for x in writes}
-    found = {x for x in writes if reads[x] <= writes[x] * max(fields[x], 2) and x.root not in hidden}
-    return set() if visit.find(body, Threads) else found
+    if not writes or visit.find(body, Threads):
+        return set()
+    fields, hidden = {x: x.dtype.bits // 4 if x.dtype.is_integer else 1 for x in writes}, roots_hidden(body)
+    return {x for x in writes if reads[x] <= writes[x] * max(fields[x], 2) and x.root not in hidden}
 
 
 def _inlining(body: Body, arrays: Set[Buffer], launch: Launch, conflicts: Conflicts) -> Iterator[Stmt]:

@@ -36,21 +36,19 @@ def _grouped(loop: Stmt, site: Site) -> Stmt | None:
     if not isinstance(loop, Parallel) or not loop.vars or not any(isinstance(stmt, Atomic) for stmt in loop.body):
         return None
     var, written = loop.vars[-1], Footprint.of(loop).written
+    members = [{var: build.add(build.mul(var, GROUP), at)} for at in range(GROUP)]
     names: dict[Var, Expr] = {}
     body: list[Stmt] = []
     for old in loop.body:
         stmt = visit.substitute(old, names)
-        instances = [visit.substitute(stmt, {var: build.add(build.mul(var, GROUP), at)}) for at in range(GROUP)]
         if any(load.buffer.root in written for load in visit.loads(visit.operands(stmt))):
             return None
         if isinstance(stmt, Let) and stmt.value.size < 64:
             names[stmt.var] = stmt.value
         elif isinstance(stmt, Prefetch):
-            body.append(instances[0])
+            body.append(visit.substitute(stmt, members[0]))
         elif isinstance(stmt, Atomic) and _sums_bytes(stmt, var):
-            body.append(
-                attrs.evolve(stmt, value=build.total(each.value for each in instances if isinstance(each, Atomic)))
-            )
+            body.append(attrs.evolve(stmt, value=build.total(visit.substitute(stmt.value, each) for each in members)))
         else:
             return None
     if site.facts.divisor(loop.extents[-1]) % GROUP:

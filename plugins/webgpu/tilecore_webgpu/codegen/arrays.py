@@ -23,10 +23,9 @@ from tilecore.errors import Loc, TileError, UnsupportedError
 from tilecore.ir import Atomic, Buffer, DType, Expr, Launch, Move, Scope, Store, Var, While, build, visit
 from tilecore.ir.dtypes import INT32
 from tilecore_passes.printing import Names
-from tilecore_webgpu.nodes import Spill, Window, is_in_registers
+from tilecore_webgpu.nodes import VECTOR_BYTES, Spill, Window, is_in_registers
 from tilecore_webgpu.options import COMPONENT_STORES, FLOAT_ATOMICS, INT64_ATOMICS, SOFTWARE, has
 
-_VECTOR_BYTES = 16
 #: What a thread's large arrays may take as variables. A GPU's driver has a limit, which WebGPU does not tell. WGSL also
 #: zeroes every variable, and a CPU's driver takes seconds to compile that.
 _MOST_LOCAL_BYTES = 4096
@@ -66,7 +65,7 @@ class Place(NamedTuple):
 
     array: Array
     start: Expr = build.ZERO
-    unit: int = _VECTOR_BYTES
+    unit: int = VECTOR_BYTES
 
 
 def _uses(launch: Launch) -> Iterator[_Use]:
@@ -159,8 +158,8 @@ class Arrays:
     def _place_tiles(self, launch: Launch) -> None:
         """Tiles that overlap in workgroup memory share an array."""
         offsets = {root: offset for root, offset in launch.placement.items() if root in self._uses}
-        if odd := [root for root, offset in offsets.items() if offset % _VECTOR_BYTES]:
-            raise TileError(f"`{odd[0].name}` must be placed at a multiple of {_VECTOR_BYTES} bytes", odd[0].loc)
+        if odd := [root for root, offset in offsets.items() if offset % VECTOR_BYTES]:
+            raise TileError(f"`{odd[0].name}` must be placed at a multiple of {VECTOR_BYTES} bytes", odd[0].loc)
         groups: list[list[Buffer]] = []
 
         def end(roots: list[Buffer]) -> int:
@@ -175,7 +174,7 @@ class Arrays:
             self.workgroup.append(
                 array := self._array("_".join(root.name for root in roots), roots, end(roots) - first)
             )
-            self.places |= {x: Place(array, build.const((offsets[x] - first) // _VECTOR_BYTES)) for x in roots}
+            self.places |= {x: Place(array, build.const((offsets[x] - first) // VECTOR_BYTES)) for x in roots}
 
     def _fill_slab(self, launch: Launch) -> None:
         """A block's part of it has the spilled tiles, and then the threads' arrays that are too large for variables."""
@@ -189,9 +188,9 @@ class Arrays:
                 count += launch.threads * _vectors(root.nbytes)
         if starts:
             self.slab = attrs.evolve(self._array("spilled", list(starts)), is_written=True)
-            self.spilled_bytes = count * _VECTOR_BYTES
+            self.spilled_bytes = count * VECTOR_BYTES
             self.places |= {root: Place(self.slab, build.add(self.slab_start, at)) for root, at in starts.items()}
 
 
 def _vectors(nbytes: int) -> int:
-    return -(-nbytes // _VECTOR_BYTES)
+    return -(-nbytes // VECTOR_BYTES)

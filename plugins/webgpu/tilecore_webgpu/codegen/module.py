@@ -14,7 +14,7 @@ from tilecore_webgpu import options
 from tilecore_webgpu.codegen import library, scalars
 from tilecore_webgpu.codegen.statements import Statements
 from tilecore_webgpu.codegen.writer import local_length
-from tilecore_webgpu.nodes import exchange_bytes
+from tilecore_webgpu.nodes import VECTOR_BYTES, exchange_bytes
 from tilecore_webgpu.plan import VERSION, Message, Plan, Shader, words_of
 
 _ENTRY = """\
@@ -68,7 +68,7 @@ def _begin(out: Statements, parameters: list[Var]) -> list[str]:
         out.declare(block, scalars.cast(Code(f"group.{axis} + params.first.{axis}", 9), UINT32, block.dtype))
     if out.arrays.slab:
         number = "group.x + groups.x * (group.y + groups.y * group.z)"
-        out.declare(out.arrays.slab_start, Code(f"{call('i32', number)} * {out.arrays.spilled_bytes // 16}"))
+        out.declare(out.arrays.slab_start, Code(f"{call('i32', number)} * {out.arrays.spilled_bytes // VECTOR_BYTES}"))
     for var in parameters:
         if var.dtype == HANDLE:
             out.lengths[var] = var = Var(f"{var.name}_bytes", UINT32)

@@ -14,6 +14,7 @@ from tilecore.ir import Buffer, Const, DType, Expr, Launch, Load, Op, Scope, Var
 from tilecore.ir.dtypes import FLOAT32, FLOAT64, HANDLE, INT32, UINT32
 from tilecore.ir.linear import Linear
 from tilecore.ir.ops import OPS
+from tilecore_passes.analysis.addresses import span
 from tilecore_passes.printing import Code, Names, Printer, call, infix
 from tilecore_webgpu import options
 from tilecore_webgpu.codegen import scalars
@@ -262,7 +263,7 @@ class Writer(Printer):
 
 def local_length(root: Buffer) -> int:
     """The elements that a local buffer spans."""
-    return max(1 + sum((n - 1) * (static(s) or 0) for n, s in zip(root.dims, build.strides_of(root), strict=True)), 1)
+    return max(static(span(root)) or 0, 1)
 
 
 def _may_cancel(op: Op, at: int) -> bool:

@@ -16,15 +16,6 @@ from tilecore_webgpu.passes.split_tiles import SplitTiles
 from tilecore_webgpu.passes.unroll_loops import UnrollLoops
 
 PASSES: tuple[Pass, ...] = (
-    *(Prepare(), BypassStaging(), SplitTiles(), Prefetch(), ArrangeOperands()),
-    *(
-        PlaceMemory(),
-        LowerGemm(),
-        Vectorize(),
-        ResolvePointers(),
-        Converge(),
-        OrderStorage(),
-        UnrollLoops(),
-        NarrowIndices(),
-    ),
-)
+    Prepare(), BypassStaging(), SplitTiles(), Prefetch(), ArrangeOperands(), PlaceMemory(), LowerGemm(), Vectorize(),
+    ResolvePointers(), Converge(), OrderStorage(), UnrollLoops(), NarrowIndices(),
+)  # fmt: skip

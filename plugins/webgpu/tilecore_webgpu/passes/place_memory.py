@@ -14,10 +14,8 @@ from tilecore.ir import Alloc, Buffer, FrozenMap, Kernel, Launch, Note, Scope, S
 from tilecore_passes.analysis.shared_memory import extent, pack
 from tilecore_passes.options import NO_REUSE
 from tilecore_passes.remarks import Declined
-from tilecore_webgpu.nodes import Spill, exchange_bytes
+from tilecore_webgpu.nodes import VECTOR_BYTES, Spill, exchange_bytes
 from tilecore_webgpu.options import WORKGROUP_BYTES
-
-VECTOR_BYTES = 16
 
 
 @attrs.frozen
