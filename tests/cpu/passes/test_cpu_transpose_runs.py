@@ -7,7 +7,7 @@ from machines import ints, same
 
 import tilecore
 import tilecore.language as T
-from tilecore.ir import visit
+from tilecore.ir import static, visit
 
 
 def spread_out(shape, dtype="float32"):
@@ -62,6 +62,44 @@ def test_a_team_for_each_row(arch, run_length, shift):
     same(run(func, arch, w, x), run(func, "interp", w, x))
 
 
+def with_two_sums(threads, is_weighted):
+    @T.prim_func
+    def main(W: T.Tensor((3, threads * 4), "float32"), Y: T.Tensor((2, threads), "float32")):
+        with T.Kernel(1, threads=threads):
+            t = T.get_thread_binding()
+            total, most = T.alloc_var("float32", init=t), T.alloc_var("float32", init=-t)
+            for step in T.serial(3):
+                for v in T.serial(4):
+                    total += W[step, t * 4 + v] * W[2 - step, t * 4 + v]
+                    most = T.max(most * (0.5 * t if is_weighted else 0.5), total)
+            Y[0, t], Y[1, t] = total, most
+
+    return main
+
+
+@pytest.mark.parametrize(("threads", "is_weighted"), [(8, False), (96, False), (256, False), (64, True)])
+def test_sums_that_are_held_in_another_order_return_to_their_threads(arch, threads, is_weighted):
+    func, w = with_two_sums(threads, is_weighted), ints((3, threads * 4), "float32", -9, 9)
+    same(run(func, arch, w), run(func, "interp", w))
+    assert ("held" in {buffer.name for buffer in visit.buffers(lowered(func, "cpu-transpose-runs"))}) != is_weighted
+
+
+@pytest.mark.parametrize("length", [16, 18, 44, 512])
+def test_a_thread_sums_products_of_bytes_four_at_a_time(arch, length):
+    @T.prim_func
+    def main(W: T.Tensor((40, length), "int8"), X: T.Tensor((length,), "uint8"), Y: T.Tensor((40,), "int32")):
+        with T.Kernel(1, threads=40):
+            t, total = T.get_thread_binding(), T.alloc_var("int32", init=7)
+            for k in T.serial(length):
+                total += T.cast(W[t, k], "int32") * T.cast(X[k], "int32")
+            Y[t] = total
+
+    w, x = ints((40, length), "int8", -128, 127), ints((length,), "uint8", 0, 255)
+    same(run(main, arch, w, x), 7 + w.astype("int32") @ x.astype("int32"))
+    terms = next(x for x in visit.buffers(lowered(main, "cpu-transpose-runs")) if x.name == "terms")
+    assert static(terms.shape[1]) == {16: 4, 18: 16, 44: 8, 512: 32}[length]
+
+
 @pytest.mark.parametrize("func", [by_rows(128, 96, "float32"), by_rows(128, 256, "bfloat16"), by_teams(4), by_teams(8)])
 @pytest.mark.parametrize("target", ["cpu:avx2", "cpu:avx512"])
 def test_nothing_is_gathered(func, target):
@@ -105,6 +143,21 @@ def test_threads_that_read_each_others_sums_stay_in_step():
 
     w = ints((128, 40), "int32", -99, 99)
     same(run(main, "cpu", w), w[:, 1::2].sum(1) + w[::-1, ::2].sum(1))
+
+
+def test_a_value_that_all_threads_read_is_read_before_one_of_them_stores_there():
+    @T.prim_func
+    def main(W: T.Tensor((64, 40), "int32"), Y: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            t, sums = T.get_thread_binding(), T.alloc_shared((64,), "int32")
+            sums[t] = 1
+            for k in T.serial(40):
+                first = sums[0]
+                sums[t] = first + W[t, k]
+            Y[t] = sums[t]
+
+    w = ints((64, 40), "int32", -99, 99)
+    same(run(main, "cpu", w), 1 + w[0, :-1].sum() + w[:, -1])
 
 
 def test_a_store_through_a_view_of_an_array_is_kept():

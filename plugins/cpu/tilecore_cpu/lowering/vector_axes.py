@@ -124,7 +124,7 @@ def narrowest(extent: Expr, lanes: int) -> int:
 def width(loop: Parallel, machine: Machine, facts: Facts) -> int:
     """Several registers at a time hide the latency of a reduction, and the cost of the loop."""
     var, extent, size = loop.vars[-1], loop.extents[-1], static(loop.extents[-1])
-    simple = all(isinstance(stmt, Let | Store | If | Prefetch) or _is_update(stmt) for stmt in visit.walk(loop.body))
+    simple = all(_is_simple(stmt) for stmt in visit.walk(loop.body))
     lanes, totals = machine.lanes, sum(map(_is_update, visit.walk(loop.body)))
     for count in (4 * lanes, 2 * lanes) if simple else ():
         fits = (
@@ -134,6 +134,11 @@ def width(loop: Parallel, machine: Machine, facts: Facts) -> int:
         if light and max(reaches(loop.body, var, extent, count, facts).values(), default=0) <= Reach.PACKED:
             return count
     return narrowest(extent, lanes)
+
+
+def _is_simple(stmt: Stmt) -> bool:
+    is_counted = isinstance(stmt, For) and static(stmt.extent) is not None
+    return is_counted or isinstance(stmt, Let | Store | If | Prefetch) or _is_update(stmt)
 
 
 def _is_update(stmt: Stmt) -> bool:

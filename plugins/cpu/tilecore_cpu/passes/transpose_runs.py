@@ -12,22 +12,20 @@ one of 32-bit elements needs no tile of terms, and is just unrolled. One that ca
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import attrs
 
-from tilecore.analysis import Conflicts, Footprint, Site, rewrite_at
+from tilecore.analysis import Aliases, Conflicts, Footprint, Site, rewrite_at
 from tilecore.context import PassContext, Phase
 from tilecore.ir import (
-    Address,
     Body,
     Buffer,
     Expr,
     For,
     Kernel,
     Launch,
+    Let,
     Load,
     Note,
     Op,
@@ -40,19 +38,18 @@ from tilecore.ir import (
     static,
     visit,
 )
-from tilecore.ir.dtypes import FLOAT32, INT32
+from tilecore.ir.dtypes import INT32
 from tilecore.ir.linear import Linear
 from tilecore.ir.simplify import Facts
 from tilecore_cpu.lowering.bounds import inside
+from tilecore_cpu.lowering.byte_products import GROUP, factors
 from tilecore_cpu.lowering.formulas import roots_read
 from tilecore_cpu.lowering.ordering import ordered_accesses
 from tilecore_cpu.lowering.thread_runs import QUAD, runs_of
-from tilecore_cpu.lowering.tiles import loop_over
+from tilecore_cpu.lowering.transposition import Nest, within
 from tilecore_cpu.machine import machine_of
-from tilecore_cpu.nodes import Prefetch
 from tilecore_passes.rewriting.simplification import simplified
 
-_PART = 32  # iterations whose terms are computed at a time
 _LONGEST_BODY = 8  # statements, which are repeated up to sixteen times
 _NOTE = "each thread reads neighbours in turn here, so its elements are transposed; `T.Parallel` would not need that"
 
@@ -73,11 +70,13 @@ class TransposeRuns:
 
 
 def _transposed(kernel: Kernel, launch: Launch, lanes: int, notes: list[Note]) -> Body:
+    aliases = Aliases(kernel, launch)
+
     def rule(stmt: Stmt, site: Site) -> Body | None:
         loops: list[For] = []
-        while isinstance(stmt, For) and len(stmt.body) == 1 and stmt.extent.pure:
+        while isinstance(stmt, For) and stmt.extent.pure and (inner := _only_statement(stmt.body, aliases)):
             loops.append(stmt)
-            [stmt] = stmt.body
+            stmt = inner
         if not loops or not isinstance(stmt, Parallel) or len(stmt.vars) != 1 or not static(stmt.extents[0]):
             return None
         *outer, loop = loops
@@ -88,17 +87,37 @@ def _transposed(kernel: Kernel, launch: Launch, lanes: int, notes: list[Note]) -
             return None
         conflicts, found = Conflicts(kernel, launch, site.facts), ordered_accesses(stmt.body)
         if both := _as_one_loop(loop, stmt, conflicts):
-            return _within(outer, (both,))
+            return within(outer, (both,))
         if conflicts.across_iterations(found, found, [thread], own.bound | {each.var for each in loops}):
             return None
         notes.append(Note(TransposeRuns.name, _NOTE, loop.loc))
-        body = visit.rewrite_exprs(stmt.body, lambda expr: _carried_first(expr, own))
+        loop, body = _by_groups(loop, stmt.body)
+        body, runs = visit.rewrite_exprs(body, lambda x: _carried_first(x, own)), runs_of(body, loop.var, thread)
         streamed = [run for run in runs if not run.free.isdisjoint(launch.blocks)]
         threads = attrs.evolve(stmt, body=body)
-        return _Nest(outer, loop, threads, _terms(body, runs, conflicts), streamed).rewritten(lanes)
+        return Nest(outer, loop, threads, _terms(body, runs, conflicts), streamed, lanes).rewritten()
 
     body = rewrite_at(launch.body, Site.of(kernel, launch), rule)
     return body if body == launch.body else simplified(body, Facts.of(kernel, attrs.evolve(launch, body=body)))
+
+
+def _only_statement(body: Body, aliases: Aliases) -> Stmt | None:
+    """A body as one statement. What all threads read alike is named before their loop, and here moves into it."""
+    if len(body) < 2 or not isinstance(body[-1], Parallel):
+        return body[0] if len(body) == 1 else None
+    *names, stmt = body
+    own = Footprint.of(stmt)
+    for name in reversed(names):
+        if not (isinstance(name, Let) and isinstance(name.value, Load)):
+            return None
+        if any(_may_change(root, own, aliases) for root in roots_read(name.value)):
+            return None
+        stmt = visit.substitute(stmt, {name.var: name.value})
+    return stmt
+
+
+def _may_change(root: Buffer, writer: Footprint, aliases: Aliases) -> bool:
+    return any(aliases.may_write(writer, each) for each in (root, *aliases.partners(root)))
 
 
 def _as_one_loop(loop: For, threads: Parallel, conflicts: Conflicts) -> Parallel | None:
@@ -115,6 +134,21 @@ def _as_one_loop(loop: For, threads: Parallel, conflicts: Conflicts) -> Parallel
     found = ordered_accesses(body)
     is_carried = conflicts.under(facts).across_iterations(found, found, both.vars, Footprint.of(body).bound)
     return None if is_carried else attrs.evolve(both, body=body)
+
+
+def _by_groups(loop: For, body: Body) -> tuple[For, Body]:
+    """A loop that sums products of bytes into a place takes four at a time, as a dot-product instruction does."""
+    steps = static(loop.extent) or 0
+    match body:
+        case (Let(name, Op("add", (Load() as place, term))), Store(buffer, indices, value) as store) if (
+            value is name and place is Load(buffer, indices) and steps % GROUP == 0 and steps >= GROUP * QUAD
+        ):
+            if factors(term) and loop.var not in place.free and buffer.root not in roots_read(term):
+                members = ({loop.var: build.add(build.mul(loop.var, GROUP), at)} for at in range(GROUP))
+                total = build.add(place, build.total(visit.substitute(term, each) for each in members))
+                grouped = attrs.evolve(loop, extent=build.const(steps // GROUP))
+                return grouped, (attrs.evolve(store, value=total),)
+    return loop, body
 
 
 def _carried_first(expr: Expr, loop: Footprint) -> Expr | None:
@@ -134,7 +168,7 @@ def _terms(body: Body, runs: Sequence[Load], conflicts: Conflicts) -> list[Expr]
     def can_move(load: Load) -> bool:
         root = load.buffer.root
         is_safe = root.scope is Scope.GLOBAL or inside(load.buffer, load.indices, conflicts.facts) is build.TRUE
-        return is_safe and not any(aliases.may_write(own, each) for each in (root, *aliases.partners(root)))
+        return is_safe and not _may_change(root, own, aliases)
 
     def search(expr: Expr) -> Iterator[Expr]:
         loads = visit.loads([expr])
@@ -147,91 +181,3 @@ def _terms(body: Body, runs: Sequence[Load], conflicts: Conflicts) -> list[Expr]
             yield from (term for operand in expr.operands for term in search(operand))
 
     return list(dict.fromkeys(x for stmt in visit.walk(body) for each in visit.operands(stmt) for x in search(each)))
-
-
-class _Schedule(NamedTuple):
-    together: int  # threads that run all of the loops before the next ones begin
-    unroll: int
-    ahead: int  # bytes to prefetch further along a run
-
-
-@attrs.frozen
-class _Nest:
-    """Serial loops around a loop over threads. The threads run along memory with the variable of `loop`."""
-
-    outer: Sequence[For]
-    loop: For
-    threads: Parallel
-    terms: Sequence[Expr]
-    #: The runs that differ from block to block, and so are not in the cache already.
-    streamed: Sequence[Load]
-
-    def _schedule(self, lanes: int) -> _Schedule:
-        """The figures were found by timing gemvs."""
-        if (static(self.loop.extent) or _PART) < _PART:  # neighbouring threads share a row, so a warp reads it in order
-            return _Schedule(32, 8, 4096)
-        rows = (run.buffer for run in self.streamed if len(run.indices) > 1)
-        if any((static(build.strides_of(x)[-2]) or 0) * x.dtype.bytes % 1024 == 0 for x in rows):
-            return _Schedule(lanes, 16, 0)  # these rows compete for a few sets of the cache, so finish each line
-        return _Schedule(64, 8, 128)
-
-    def _at(self, thread: Expr, iteration: Expr) -> dict[Var, Expr]:
-        return {self.threads.vars[0]: thread, self.loop.var: iteration}
-
-    def rewritten(self, lanes: int) -> Body:
-        schedule, threads, extent = self._schedule(lanes), static(self.threads.extents[0]) or 0, self.loop.extent
-        size = min(_PART, 1 << (static(extent) or _PART).bit_length() - 1)
-        together = math.gcd(threads, schedule.together)
-        count = math.gcd(together, lanes) if size < _PART else together  # so that a short run's terms stay in registers
-        group, vector, part, rest = (Var(name, INT32) for name in ("group", "vector", "part", "rest"))
-        first = build.add(build.mul(group, together), build.mul(vector, count))
-        parts = build.floordiv(build.maximum(extent, 0), size)
-        done = build.mul(parts, size)
-
-        def remaining(t: Expr) -> Body:
-            return visit.substitute(self.threads.body, self._at(build.add(first, t), build.add(done, rest)))
-
-        steps = (
-            For(part, parts, self._part(first, count, build.mul(part, size), size, schedule)),
-            For(rest, build.sub(extent, done), (loop_over((count,), remaining),)),
-        )
-        body = _within(self.outer, (For(vector, build.const(together // count), steps),))
-        return (For(group, build.const(threads // together), body),)
-
-    def _part(self, first: Expr, count: int, start: Expr, size: int, schedule: _Schedule) -> Body:
-        """`size` iterations from `start` on, for `count` threads from `first` on."""
-        tiles = {term: _tile(term, count, size) for term in self.terms}
-        round_, unroll = Var("round", INT32), min(schedule.unroll, size)
-
-        def stage(t: Expr, v: Expr) -> Body:
-            where = self._at(build.add(first, t), build.add(start, v))
-            return tuple(Store(to, (t, v), build.cast(visit.substitute(x, where), to.dtype)) for x, to in tiles.items())
-
-        def unrolled(t: Expr) -> Body:
-            code: list[Stmt] = []
-            for step in range(unroll):
-                v = build.add(build.mul(round_, unroll), step)
-                loads = {term: build.cast(Load(tile, (t, v)), term.dtype) for term, tile in tiles.items()}
-                fetches = [_prefetch(run, schedule.ahead) for run in self.streamed if schedule.ahead and not step]
-                own = *fetches, *visit.duplicate(visit.substitute(self.threads.body, loads))
-                code += visit.substitute(own, self._at(build.add(first, t), build.add(start, v)))
-            return tuple(code)
-
-        rounds = For(round_, build.const(size // unroll), (loop_over((count,), unrolled),))
-        return (loop_over((count, size), stage), rounds) if tiles else (rounds,)
-
-
-def _within(loops: Sequence[For], body: Body) -> Body:
-    for loop in reversed(loops):
-        body = (attrs.evolve(loop, body=body),)
-    return body
-
-
-def _prefetch(run: Load, distance: int) -> Stmt:
-    *row, at = run.indices
-    return Prefetch(Address(run.buffer, (*row, build.add(at, distance * 8 // run.dtype.bits))))
-
-
-def _tile(term: Expr, threads: int, size: int) -> Buffer:
-    dtype = term.dtype if term.dtype.bits == 32 else FLOAT32 if term.dtype.is_float else INT32
-    return Buffer("terms", build.shape_of((threads, size)), dtype, Scope.SHARED)
