@@ -34,13 +34,13 @@ fn copysign_$T(x: $T, y: $T) -> $T {
   return bitcast<$T>(magnitude_$T(x) | (bitcast<$U>(y) & $SIGN));
 }
 
-// WGSL's own may return either operand if one is NaN.
+// WGSL's own may return either operand if one is NaN. The first comparison fails only if `y` is, and then both do.
 fn min_$T(x: $T, y: $T) -> $T {
-  return select(y, x, (x <= y) | isnan_$T(y));
+  return select(x, y, (y <= hidden_$T($INFINITY)) != (x <= y));
 }
 
 fn max_$T(x: $T, y: $T) -> $T {
-  return select(y, x, (x >= y) | isnan_$T(y));
+  return select(x, y, (y >= hidden_$T($SIGN | $INFINITY)) != (x >= y));
 }
 
 fn nan_min_$T(x: $T, y: $T) -> $T {
@@ -151,7 +151,7 @@ fn saturated_double_$T(x: f64, low: $T, high: $T) -> $T {
 // Floats of 16 bits and fewer are held as their bits. WGSL would not say which way its own conversions round.
 fn encode_bfloat16(x: f32) -> u32 {
   let bits = bitcast<u32>(x);
-  return select(bits + 0x7fffu + ((bits >> 16) & 1), 0x7fff0000u, isnan_f32(x)) >> 16;
+  return select(0x7fff0000u, bits + 0x7fffu + ((bits >> 16) & 1), abs(x) <= hidden_f32(0x7f800000u)) >> 16;
 }
 
 fn decode_bfloat16(code: u32) -> f32 {
