@@ -1,5 +1,7 @@
 """What the generator prints compiles, for every operation and type, and to the instructions that were meant."""
 
+import re
+
 import attrs
 import pytest
 from gemm_programs import matmul
@@ -7,6 +9,7 @@ from machine_ir import compiled, context, kernel, local, loop, make, op, raw, sh
 from pass_kit import small
 
 import tilecore
+import tilecore.language as T
 from tilecore import ir
 from tilecore.context import FAST_MATH
 from tilecore.errors import UnsupportedError
@@ -152,3 +155,25 @@ def test_registers_whose_first_use_is_an_update_start_from_zero():
     text = text_of([x], [*updates, x.set(thread, stored[0])])
     assert "summed_[1]{};" in text
     assert "stored_[1];" in text
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+def test_a_row_that_is_loaded_before_a_reduction_and_used_after_it_is_not_delayed(is_early):
+    @T.prim_func
+    def main(X: T.Tensor((64, 1024), "float32"), Y: T.Tensor((64, 1024), "float32"), Z: T.Tensor((64, 1024))):
+        with T.Kernel(64, threads=128) as row:
+            x, y = (T.alloc_fragment((1024,), "float32") for _ in "xy")
+            peak = T.alloc_fragment((1,), "float32")
+            T.copy(X[row, :], x)
+            if is_early:
+                T.copy(Y[row, :], y)
+            T.reduce_max(x, peak, dim=0)
+            if not is_early:
+                T.copy(Y[row, :], y)
+            for i in T.Parallel(1024):
+                Z[row, i] = (x[i] - peak[0]) * y[i]
+
+    text = tilecore.compile(main, target="cuda:sm_90a").get_kernel_source().partition("__global__")[2]
+    events = re.findall(r"\([XY]_ \+|end_basic_block|__syncthreads", text)
+    x, y, end, barrier = "(X_ +", "(Y_ +", "end_basic_block", "__syncthreads"
+    assert events == ([x, y, end, barrier] if is_early else [x, barrier, y])

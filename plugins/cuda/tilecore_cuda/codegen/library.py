@@ -190,6 +190,9 @@ template <class Word, int BITS, class F> DEVICE Word atomic_update(u8* place, in
   }
 }
 
+// Blocks have one axis, but ptxas does not know that.
+DEVICE void end_basic_block() { if (blockDim.z > 1) __trap(); }
+
 // NVVM splits some plain vector stores into words.
 DEVICE void store_uint4(uint4* place, uint4 x) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"

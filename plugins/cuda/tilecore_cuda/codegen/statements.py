@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from tilecore import ir
@@ -11,6 +12,7 @@ from tilecore.errors import InternalError
 from tilecore.ir import Body, Buffer, Expr, Kernel, Launch, Load, LoopKind, Scope, Stmt, build, static, visit
 from tilecore.ir.dtypes import BOOL, INT32, UINT32
 from tilecore_cuda import isa
+from tilecore_cuda.analysis.early_loads import early_loads
 from tilecore_cuda.codegen.atomics import write_atomic
 from tilecore_cuda.codegen.externs import Externs, write_assert, write_print
 from tilecore_cuda.codegen.instructions import write_instruction, write_named_barrier
@@ -80,6 +82,8 @@ class Statements(Writer):
         #: Whether to load their vectors by an instruction that the toolchain does not analyse.
         self.has_many_loads = False
         self.has_spare_registers = not visit.find(launch.body, isa.SetMaxRegisters)
+        #: A branch while a `wgmma` runs could make ptxas serialise them.
+        self._may_end_blocks = not visit.find(launch.body, isa.Wgmma)
         self._updated_first = _updated_first(launch.body)
         #: A bit for each thread that the chain of roles just printed has taken.
         self._taken = 0
@@ -91,7 +95,11 @@ class Statements(Writer):
 
     def body(self, body: Body) -> None:
         outer, self._taken = set(self.declared), 0
-        super().body(body)
+        ends = sorted(position + 1 for position in early_loads(body)) if self._may_end_blocks else []
+        for start, end in itertools.pairwise([0, *ends, len(body)]):
+            super().body(body[start:end])
+            if end in ends:
+                self.line("end_basic_block();")
         self.declared = outer
 
     def statement(self, stmt: Stmt) -> None:
