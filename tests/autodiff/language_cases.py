@@ -482,3 +482,60 @@ def halves_by_role():
             Y[:] = halves.prod(0)
 
     return Case(main, lambda x: x[0].sin() * x[1])
+
+
+@case
+def updates_of_one_tensor_in_turn():
+    @T.prim_func
+    def main(State: tensor(8), X: tensor(8), Y: tensor(8)):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(8):
+                State[i] *= 0.5
+                State[i] += X[i]
+            T.atomic_add(State, X)
+            Y[:] = T.sin(State)
+            T.atomic_add(State, X)
+            Y[:] += State
+
+    return Case(main, lambda state, x: ((state / 2 + 2 * x).sin() + (last := state / 2 + 3 * x), last), 1)
+
+
+@case
+def root_by_iterating_until_it_converges():
+    @T.prim_func
+    def main(X: tensor(5), Y: tensor(5)):
+        with T.Kernel(5, threads=1) as i:
+            y = T.alloc_var("float64", init=X[i] + 1)
+            while T.abs(y * y - X[i]) > 1e-14:
+                y = 0.5 * (y + X[i] / y)
+            Y[i] = y
+
+    return Case(main, torch.sqrt, 1, {"X": torch.rand(5) + 0.5})
+
+
+@case
+def strided_by_threads_in_place():
+    @T.prim_func
+    def main(X: tensor(70)):
+        with T.Kernel(1, threads=32):
+            for j in range(T.get_thread_binding(), 70, 32):
+                X[j] = X[j] * X[j]
+
+    return Case(main, torch.square, 0)
+
+
+@case
+def running_maximum_from_minus_infinity_with_a_learnt_rate():
+    @T.prim_func
+    def main(X: tensor(3, 8), Rate: tensor(1), Y: tensor(3, 8)):
+        with T.Kernel(1, threads=32):
+            peak = T.full(8, -T.infinity("float64"), "float64")
+            for k in range(3):
+                old = +peak
+                peak[:] = T.max(peak, X[k, :])
+                Y[k, :] = T.exp((old - peak) * Rate[0])
+
+    def formula(x, rate):
+        return F.pad((-x.cummax(0).values.diff(dim=0) * rate).exp(), (0, 0, 1, 0))
+
+    return Case(main, formula, 1, {"Rate": torch.tensor([0.7])})

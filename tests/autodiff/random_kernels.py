@@ -123,6 +123,27 @@ class Writer:
         writes = [f"T.copy({own}, {self.pick(['Y', 'Y', 'State'])}[block * 8, 0])"]
         self.say(self.pick([*writes, f"T.atomic_add(Sums[{self.step()} * 8, 0], {own})"]))
 
+    def in_place(self):
+        """Reads and updates of the same elements of a tensor, one after another."""
+        own, at = self.pick(TILES), "State[block * 8 + i, j]"
+        lines = []
+        for _ in range(self.random.randint(1, 4)):
+            value = self.formula([at, at, f"{own}[i, j]", "B[j]"], 1)
+            updates = [
+                f"{at} = {value}",
+                f"{at} += T.sin({value})",
+                f"{at} *= T.cos({value})",
+                f"{own}[i, j] = {value}",
+            ]
+            updates += [f"T.atomic_add({at}, T.sin({value}))", f"if {own}[i, j] < 0.2: {at} = {value}"]
+            lines += ["for i, j in T.Parallel(8, 8):"] if not lines or self.pick([True, False]) else []
+            lines.append(f"    {self.pick(updates)}")
+        self.say(*lines)
+
+    def converging(self):
+        """A loop whose count depends on a value that has a gradient."""
+        self.say(f"v = {self.formula(['v', 'B[3]'], 1)}", "while v * v > 0.05:", "    v = T.sin(v * 0.4)")
+
     def rescaled_sum(self):
         """An online softmax over three tiles, which telescopes unless it is given a flaw."""
         m, old, total, x, k = (self.name(stem) for stem in ("m", "old", "total", "x", "k"))
@@ -167,8 +188,8 @@ class Writer:
             self.block(1)
 
     def block(self, count, last=None):
-        simple = [self.elementwise] * 4 + [self.copy, self.gemm, self.reduce, self.write] * 2
-        simple += [self.inner_loop, self.scan, self.variable, self.threads, self.rescaled_sum]
+        simple = [self.elementwise] * 4 + [self.copy, self.gemm, self.reduce, self.write, self.in_place] * 2
+        simple += [self.inner_loop, self.scan, self.variable, self.threads, self.rescaled_sum, self.converging]
         self.depth += 1
         for _ in range(count):
             self.pick(simple + [self.loop, self.loop, self.loop, self.branch] * (self.depth < 4))()
@@ -251,5 +272,6 @@ if __name__ == "__main__":
         for number in range(int(sys.argv[1]), int(sys.argv[2])):
             try:
                 check(number, sys.argv[3] if len(sys.argv) > 3 else "interp", scratch)
-            except Exception:
-                print(f"seed {number}{source(number)}{traceback.format_exc()}", flush=True)
+            except Exception as error:
+                if "a loop around it has no known bound" not in str(error):  # the one refusal that it may meet
+                    print(f"seed {number}{source(number)}{traceback.format_exc()}", flush=True)

@@ -143,6 +143,10 @@ def order_of_atomics(X, Y, t):
     Y[t] = T.atomic_add(Y[0], X[t], return_prev=True)
 
 
+def exchange(X, Y, t):
+    T.atomic_exchange(Y[0], X[t])
+
+
 def made_tensor(X, Y, t):
     Y[t] = T.make_tensor(T.address_of(X[0]), (32,), "float32")[t]
 
@@ -156,6 +160,7 @@ def made_tensor(X, Y, t):
         (numbered_barrier, "synchronisation"),
         (lock, "synchronisation"),
         (order_of_atomics, "order of the threads"),
+        (exchange, "which atomic exchange comes last"),
         (made_tensor, "made from an address"),
     ],
 )

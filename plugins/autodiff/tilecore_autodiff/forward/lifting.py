@@ -120,6 +120,8 @@ class Lifter(Place):
             self.values[buffer.root] = self.out.update(self._value(buffer.root), op, shape_of(lanes), *parts)
 
     def _atomic(self, stmt: ir.Atomic) -> None:
+        if stmt.op == "exchange" and stmt.buffer.dtype.is_float:
+            self.refuse("which atomic exchange comes last depends on the order of the threads; use a plain store")
         if stmt.result and stmt.result.dtype.is_float:
             self.refuse("the value that an atomic operation returns depends on the order of the threads")
         indices, value = tuple(map(self.resolve, stmt.indices)), self.resolve(stmt.value)
@@ -170,7 +172,8 @@ class Lifter(Place):
     # Control flow
 
     def _bound(self, extent: Expr) -> Expr:
-        return indexing.greatest(self.facts.simplify(extent), self.counters, self.host, self.facts)
+        lanes = ((var, build.lift(count)) for var, count in self._threads + self._lanes)
+        return indexing.greatest(self.facts.simplify(extent), (*self.counters, *lanes), self.host, self.facts)
 
     def _varies(self, expr: Expr) -> bool:
         return not expr.free.isdisjoint(var for var, _ in self._lanes + self._threads)

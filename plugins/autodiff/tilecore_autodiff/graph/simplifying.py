@@ -24,6 +24,7 @@ from tilecore_autodiff.graph.steps import (
     Loop,
     Map,
     Nest,
+    Recall,
     Reduce,
     Scatter,
     Step,
@@ -222,12 +223,19 @@ def _without_bounds_tests(write: Write, facts: Facts) -> Write:
     return attrs.evolve(write, guard=visit.substitute(write.guard, idle), value=visit.substitute(write.value, idle))
 
 
+def _keeps_its_place(step: Step, root: Buffer) -> bool:
+    """Whether a step must stay in order with the writes to a tensor. A `Recall` sends its gradient to the last one."""
+    if isinstance(step, Recall):
+        return step.source.root is root
+    return isinstance(step, Write | Take) and step.tensor.root is root
+
+
 def _append_write(body: list[Step], write: Write) -> None:
     """Add a write to a body, as one with the last before it if they reach the same elements in the same way."""
     if _changes_nothing(write.op, write.guard, write.value):
         return
     for place, other in reversed(list(enumerate(body))):
-        if not any(isinstance(each, Write | Take) and each.tensor.root is write.tensor.root for each in walk([other])):
+        if not any(_keeps_its_place(each, write.tensor.root) for each in walk([other])):
             continue
         if not isinstance(other, Write) or other.op != write.op or write.op not in ("set", "add"):
             break

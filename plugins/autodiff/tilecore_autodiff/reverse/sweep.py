@@ -34,7 +34,7 @@ from tilecore_autodiff.graph.steps import (
     Write,
     is_plain_load,
 )
-from tilecore_autodiff.graph.traversal import definitions, rewrite, twins, without_writes
+from tilecore_autodiff.graph.traversal import definitions, holds, rewrite, twins, without_writes
 from tilecore_autodiff.graph.values import UNBOUNDED, Indices, Shape, element, is_tensor, new_value, position, wide
 from tilecore_autodiff.reverse import formulas
 from tilecore_autodiff.reverse.activity import Activity
@@ -104,11 +104,15 @@ class _Sweep:
             start = step.c if isinstance(step, Gemm) else step.base if isinstance(step, Scatter) else None
             if start in self.masked or any(formulas.may_be_infinite(expr, self.masked) for expr in step.formulas):
                 self.masked.update(step.outs)
+            for carry in step.carries if isinstance(step, Loop) else ():
+                if carry.init in self.masked:  # as a running maximum starts
+                    self.masked.update((carry.param, carry.out))
         self.out.extend(without_writes(body))
         for step in reversed(body):
             self.out.loc = step.loc
             if isinstance(step, Loop):
-                self._loop(step)
+                if holds(step.body, Write) or not self.adjoints.keys().isdisjoint(step.outs):
+                    self._loop(step)
             elif isinstance(step, Write):
                 self._write(step)
             elif not self.adjoints.keys().isdisjoint(step.outs):
@@ -291,6 +295,7 @@ class _Sweep:
         inner = _Sweep(self.setting, Builder(loop.loc), {}, self.defined, self.masked)
         for copy, state in zip(twin.carries, self._restored(loop, twin.var, inner.out), strict=True):
             inner.out.add(Map(copy.param, state))
+        self.masked.update(fresh[carry.param] for carry in loop.carries if carry.param in self.masked)
         pairs = [(carry, copy) for carry, copy in zip(loop.carries, twin.carries, strict=True) if carry.out in active]
         active.add(copy.param for _, copy in pairs)
         self.defined.update(definitions(inner.out.steps))
