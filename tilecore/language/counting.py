@@ -27,7 +27,12 @@ def ceildiv(a: ir.Expr, b: ir.Expr) -> ir.Expr:
         return build.add(build.floordiv(a, b), build.cast(build.ne(build.floormod(a, b), 0), a.dtype))
     if bounds().range(a)[1] + bounds().range(b)[1] - 1 <= a.dtype.limits[1] or ir.static(b) == 1:
         return build.ceildiv(a, b)
-    return build.op("neg", build.floordiv(build.op("neg", a), b))
+    quotient, (least, most) = build.op("neg", build.floordiv(build.op("neg", a), b)), a.dtype.limits
+    if bounds().range(a)[0] > least:
+        return quotient
+    # The least integer is its own negation, which gives this quotient the wrong sign.
+    right = build.op("truncdiv", build.const(least, a.dtype), b)
+    return build.minimum(quotient, build.select(build.eq(a, least), right, most))
 
 
 def _steps(low: ir.Expr, high: ir.Expr, step: ir.Expr) -> ir.Expr:

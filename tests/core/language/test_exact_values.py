@@ -154,13 +154,13 @@ def test_ceildiv_at_the_ends_of_a_type(dtype, target):
             Y[i] = T.ceildiv(X[i], 100) + T.ceildiv(X[i], X[6]) + T.ceildiv(X[i], 64)
 
     info = np.iinfo(dtype)
-    x = [info.max, info.max - 63, 0, 1, info.min + 1, 100, 7]
+    x = [info.max, info.max - 63, 0, info.min, info.min + 1, 101, 7]
     assert outcome(body, x, dtype, target=target)[:6] == [sum(-(-n // d) for d in (100, 7, 64)) for n in x[:6]]
 
 
 RANGES = [
     (0, MOST, 1 << 30), (MOST - 3, MOST, 1), (MOST - 5, MOST, 4), (LEAST + 1, MOST, 1 << 30), (MOST, LEAST + 1, 1),
-    (MOST, LEAST + 1, -(1 << 30)), (2_000_000_000, -2_000_000_000, 7), (-5, MOST, MOST),
+    (0, LEAST, 8), (MOST, LEAST + 1, -(1 << 30)), (2_000_000_000, -2_000_000_000, 7), (-5, MOST, MOST),
 ]  # fmt: skip
 
 
