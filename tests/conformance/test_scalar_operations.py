@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import tilecore.language as T
 from tilecore import ir
 from tilecore.ir import build, semantics
 from tilecore.ir.dtypes import BOOL, DTYPES, FLOAT64, INT32
@@ -16,6 +17,7 @@ from tilecore.ir.ops import OPS
 INTEGERS = [DTYPES[f"{sign}int{bits}"] for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = [DTYPES[name] for name in ("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2")]
 TYPES = [*INTEGERS, *FLOATS, BOOL]
+WIDER_THAN_FLOAT32 = ["int32", "uint32", "int64", "uint64", "float64"]
 THREADS, COUNT = 256, 16  # every pair of a type's edge values gets a thread
 
 
@@ -177,3 +179,27 @@ def test_the_table_agrees_with_pythons_integers(dtype):
         pairs = zip(left[chosen].tolist(), right[chosen].tolist(), strict=True)
         want = [build.const(value, dtype).value for value in itertools.starmap(meaning, pairs)]
         assert semantics.apply(name, (left[chosen], right[chosen]), dtype, dtype).tolist() == want, name
+
+
+def check_rounding_to_bfloat16(machine, dtype):
+    """At each size: just below a tie, the tie, and just above it. By way of float32, all three would be the tie."""
+    tops = range(25, {"int32": 31, "uint32": 32, "int64": 63, "uint64": 64, "float64": 52}[dtype])
+    cases = [
+        (2**top + 2 ** (top - 8) + nudge, 2**top + (nudge > 0) * 2 ** (top - 7)) for top in tops for nudge in (-1, 0, 1)
+    ]
+    cases += [(2**top + 3 * 2 ** (top - 8) - 1, 2**top + 2 ** (top - 7)) for top in tops]
+    cases += [(-number, -nearest) for number, nearest in cases if dtype[0] != "u"]
+
+    @T.prim_func
+    def main(X: T.Tensor((len(cases),), dtype), Y: T.Tensor((len(cases),), "float32")):
+        with T.Kernel(1, threads=64):
+            for i in T.Parallel(len(cases)):
+                Y[i] = X[i].astype("bfloat16")
+
+    numbers, nearest = zip(*cases, strict=True)
+    assert machine.run(main, np.array(numbers, dtype), out_idx=1).tolist() == list(nearest)
+
+
+@pytest.mark.parametrize("dtype", WIDER_THAN_FLOAT32)
+def test_a_conversion_to_bfloat16_rounds_once(machine, dtype):
+    check_rounding_to_bfloat16(machine, dtype)

@@ -58,6 +58,13 @@ def test_an_array_copies_reshapes_and_pickles(webgpu):
         to_device(np.zeros(3, "complex64"))
 
 
+def test_an_array_is_assigned_from_a_tensor_that_numpy_cannot_read(webgpu):
+    torch = pytest.importorskip("torch")
+    held = to_device(np.zeros((2, 3), "float32"))
+    held[...] = torch.arange(6).bfloat16().reshape(3, 2).T
+    assert held.tolist() == [[0, 2, 4], [1, 3, 5]]
+
+
 @pytest.mark.parametrize("place", [np.copy, to_device])
 def test_one_array_as_both_input_and_result(webgpu, place):
     def in_place(X, Y, n, tx):

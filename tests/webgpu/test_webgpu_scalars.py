@@ -1,10 +1,23 @@
 """Every scalar operation, for every type, against the table that defines it."""
 
+import random
+
 import numpy as np
 import pytest
-from conformance.test_scalar_operations import FLOATS, INTEGERS, THREADS, TYPES, faults, operands, operations
+from conformance.test_scalar_operations import (
+    FLOATS,
+    INTEGERS,
+    THREADS,
+    TYPES,
+    WIDER_THAN_FLOAT32,
+    check_rounding_to_bfloat16,
+    faults,
+    operands,
+    operations,
+)
 from machines import Machine
 
+import tilecore.language as T
 from tilecore import ir
 from tilecore.errors import UnsupportedError
 from tilecore.ir import build, semantics
@@ -138,6 +151,75 @@ def test_sums_are_not_regrouped(webgpu):
 
     (_, lost), (_, whole) = evaluate(webgpu, [x, y], FLOAT32, make)
     assert (lost == (x + y) - x).all() and (whole == np.rint(y)).all()
+
+
+@pytest.mark.parametrize("dtype", WIDER_THAN_FLOAT32)
+def test_a_conversion_to_bfloat16_rounds_once(webgpu, dtype):
+    check_rounding_to_bfloat16(webgpu, dtype)
+
+
+def random_formula(chooser, leaves, depth):
+    """Few leaves and constants, so that the laws of real numbers often apply."""
+    dtype = leaves[0].dtype
+    if not depth or chooser.random() < 0.15:
+        large = 1e20 if dtype != "float16" else 2048
+        return chooser.choice([*leaves, *leaves, build.const(chooser.choice([0, 1, -1, 3, large, 1 / large]), dtype)])
+    a = random_formula(chooser, leaves, depth - 1)
+    b = a if chooser.random() < 0.15 else random_formula(chooser, leaves, depth - 1)
+    name, test = (
+        chooser.choice(["add", "sub", "mul"] * 3 + ["neg", "abs", "select", "mask"]),
+        build.op(chooser.choice(["lt", "le", "eq", "ne"]), a, b),
+    )
+    test = build.negate(test) if chooser.random() < 0.3 else test
+    if name in ("select", "mask"):
+        return build.select(test, a, b) if name == "select" else build.mul(leaves[0], build.cast(test, dtype))
+    return build.op(name, *(a, b)[: OPS[name].arity])
+
+
+def parts_of(formula):
+    return [*(part for arg in (formula.args if isinstance(formula, ir.Op) else ()) for part in parts_of(arg)), formula]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
+def test_no_formula_is_rewritten_by_the_laws_of_real_numbers(webgpu, dtype):
+    edges = [0.0, -0.0, 1, -1, -2.5, 2**-12, 2**15, np.inf, -np.inf, np.nan] + (
+        [1e-9, 1e9, 1e30] if dtype != "float16" else []
+    )
+    arrays, formulas = [grid.ravel().astype(dtype) for grid in np.meshgrid(edges, edges)], []
+
+    def make(x, y):
+        chooser, root = random.Random(0), build.op("sqrt", x)
+        formulas.extend([build.mul(build.op("div", x, y), y), build.op("div", x, x), build.mul(root, root)])
+        formulas.extend(random_formula(chooser, [x, y], 3) for _ in range(80))
+        return formulas
+
+    for (_, got), formula in zip(evaluate(webgpu, arrays, DTYPES[dtype], make), formulas, strict=True):
+        values, is_normal = {}, True
+        for part in parts_of(formula):
+            if isinstance(part, ir.Op):
+                values[part] = semantics.apply(
+                    part.name, [values[x] for x in part.args], part.args[-1].dtype, part.dtype
+                )
+            else:
+                values[part] = (
+                    semantics.constant(part) if isinstance(part, ir.Const) else arrays[int(part.buffer.name[1])]
+                )
+            is_normal &= (values[part] == 0) | ~(np.abs(values[part].astype("float64")) < 2.0**-126)
+        wanted = values[formula]
+        is_same = (got == wanted) & (np.signbit(got) == np.signbit(wanted)) | np.isnan(got) & np.isnan(wanted)
+        assert (is_same | ~np.asarray(is_normal)).all(), str(formula)
+
+
+def test_a_zero_that_reaches_a_product_through_a_tile_or_a_mask_keeps_nan(webgpu):
+    @T.prim_func
+    def main(X: T.Tensor((8,), "float32"), Short: T.Tensor((4,), "bfloat16"), Y: T.Tensor((2, 8), "float32")):
+        with T.Kernel(1, threads=32):
+            padded = T.alloc_fragment((8,), "bfloat16")
+            T.copy(Short[0], padded)
+            Y[0, :], Y[1, :] = T.zeros((8,)) * X, padded * X
+
+    y = webgpu.run(main, np.full(8, np.inf, "float32"), np.ones(4, "bfloat16"), out_idx=2)
+    np.testing.assert_equal(y, [[np.nan] * 8, [np.inf] * 4 + [np.nan] * 4])
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,8 @@ def cast(value: Any, source: DType, result: DType) -> Array:
         if result.is_float and result.bits <= 8:
             limit = np.float32(largest_finite(result))
             array = np.clip(array.astype(np.float32), -limit, limit)
+        elif result == "bfloat16" and (source == "float64" or (source.is_integer and source.bits >= 32)):
+            array = _to_odd(array)  # some releases of ml_dtypes round these twice
         elif source.is_float and result.is_integer:
             low, high = result.limits
             whole = np.nan_to_num(np.trunc(array.astype(np.float64)), nan=0.0)
@@ -66,6 +68,17 @@ def cast(value: Any, source: DType, result: DType) -> Array:
             inside = np.clip(whole, low, np.nextafter(float(high + 1), 0)).astype(wide)
             array = np.where(whole >= float(high + 1), wide.type(high), inside)
         return np.asarray(array.astype(target))
+
+
+def _to_odd(array: Array) -> Array:
+    """As a float32 that rounds again without error: cut short, and odd if anything was lost."""
+    if array.dtype.kind == "f":
+        near = array.astype(np.float32)
+        bits = near.view(np.uint32) - (np.abs(near) > np.abs(array))
+        return np.asarray(bits | (near != array)).view(np.float32)
+    count = np.maximum(np.frexp(array.astype(np.float64))[1] - 24, 0).astype(array.dtype)
+    kept = array >> count
+    return np.asarray((kept | (kept << count != array)) << count).astype(np.float32)
 
 
 def apply(name: str, args: Sequence[Any], source: DType, result: DType) -> Array:

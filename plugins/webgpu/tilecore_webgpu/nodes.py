@@ -7,7 +7,22 @@ from collections.abc import Iterable
 
 import attrs
 
-from tilecore.ir import WARP, Buffer, Expr, Launch, MakeTensor, Memory, Scope, Shuffle, Stmt, Sync, Var, Vote, visit
+from tilecore.ir import (
+    WARP,
+    Buffer,
+    Expr,
+    Launch,
+    MakeTensor,
+    Memory,
+    Scope,
+    Shuffle,
+    Stmt,
+    Store,
+    Sync,
+    Var,
+    Vote,
+    visit,
+)
 from tilecore.ir.stmt import BINDING, Inert, Plain
 
 #: The widest cell of an array. Tiles are placed at multiples of it.
@@ -34,6 +49,11 @@ class AnyThread(Inert, Plain):
 @attrs.frozen
 class StorageSync(Sync):
     """A barrier that orders accesses to storage buffers too. A plain one orders only workgroup memory."""
+
+
+@attrs.frozen
+class Accumulate(Store):
+    """A step of a GEMM. Its sums have no fixed order, so the driver may regroup them."""
 
 
 @attrs.frozen

@@ -9,6 +9,7 @@ from tilecore.ir import DType
 from tilecore.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, UINT32
 from tilecore_cpu.codegen.terms import Term, apply, instruction, where
 from tilecore_cpu.machine import Machine
+from tilecore_passes.rewriting.rounding import integer_to_odd
 
 _SIGN = 0x80000000
 _SCALE = "float8_e8m0fnu"
@@ -108,8 +109,10 @@ def cast(x: Term, dtype: DType, machine: Machine) -> Term | None:
     """A conversion in simpler steps, or None if it is one instruction."""
     if is_narrow(x.dtype):
         return _widened(x, machine).to(dtype)
+    if dtype == BFLOAT16 and x.dtype.is_integer:
+        return _narrowed(Term(integer_to_odd(x.expr)), dtype, machine)
     if is_narrow(dtype):
-        return _narrowed(_to_odd(x) if (x.dtype, dtype) == (FLOAT64, FLOAT16) else x.to(FLOAT32), dtype, machine)
+        return _narrowed(_to_odd(x) if x.dtype == FLOAT64 and dtype.bits == 16 else x.to(FLOAT32), dtype, machine)
     if dtype == BOOL:
         return x.differs(0)
     return _saturated(x, dtype) if x.dtype.is_float and not dtype.is_float else None

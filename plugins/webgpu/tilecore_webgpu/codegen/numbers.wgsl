@@ -9,9 +9,18 @@ fn opaque_$T(x: $T) -> $T {
   return hidden_$T(bitcast<$U>(x));
 }
 
-// The same, for a term of a sum. It costs nothing where the product is fused into the sum.
+// The same, more cheaply. To a driver each operand is a product and each result a sum, so it can regroup neither.
 fn apart_$T(x: $T) -> $T {
   return x * opaque_$T(1.0);
+}
+
+fn ended_$T(x: $T) -> $T {
+  return x + hidden_$T($SIGN);
+}
+
+// The terms have different ones for factors, or a driver would take the factor out.
+fn add_$T(x: $T, y: $T) -> $T {
+  return apart_$T(x) + y * bitcast<$T>(bitcast<$U>($T(1)) + $U(params.zero));
 }
 
 fn magnitude_$T(x: $T) -> $U {

@@ -14,9 +14,12 @@ import struct
 from collections.abc import Sequence
 
 from tilecore.ir import Const, DType
-from tilecore.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, UINT64
+from tilecore.ir.dtypes import BOOL, FLOAT32, FLOAT64, UINT32, UINT64
+from tilecore.ir.ops import OPS
 from tilecore_passes.printing import OPERATORS, UNARY, Code, call, infix, prefix
 
+#: A `u32` zero that the driver cannot see through.
+ZERO = Code("params.zero")
 _ADDITIVE, _COMPARISON = 9, 7
 _BUILT_IN = ("abs", "floor", "ceil", "trunc", "round", "fma", "sqrt", "exp2")
 #: What fast math leaves to the driver.
@@ -37,19 +40,20 @@ def unsigned(number: int) -> Code:
     return Code(f"{number}u")
 
 
-def literal(const: Const, *, hides_zero: bool = False) -> Code:
-    """A constant. WGSL cannot spell infinity or NaN, and a driver may fold away the effects of those and of zero."""
+def literal(const: Const, *, hides: bool = False) -> Code:
+    """A constant. WGSL cannot spell infinity, NaN or minus zero. With `hides`, a driver sees no float's value."""
     value, dtype = const.value, const.dtype
     if dtype == BOOL:
         return Code("true" if value else "false")
     if is_encoded(dtype):
         from tilecore.ir import semantics
 
-        return Code(f"0x{int.from_bytes(semantics.constant(const).tobytes(), 'little'):x}u")
+        code = Code(f"0x{int.from_bytes(semantics.constant(const).tobytes(), 'little'):x}u")
+        return infix(code, "|", ZERO) if hides else code
     suffix = ("l" if dtype.bits == 64 else "") + dtype.kind[0]
     if dtype.is_float:
         bits = int.from_bytes(struct.pack("<f" if dtype == FLOAT32 else "<d", value), "little")
-        if not math.isfinite(value) or (value == 0 and (bits or hides_zero)):
+        if hides or not math.isfinite(value) or (value == 0 and bits):
             return call(f"hidden_{type_name(dtype)}", f"0x{bits:x}{suffix.replace('f', 'u')}")
     elif value < 0 and value == dtype.limits[0]:
         return Code(f"({value + 1}{suffix} - 1)")
@@ -104,7 +108,7 @@ def cast(value: Code, source: DType, result: DType) -> Code:
     if result == BOOL:
         return prefix("!", compare(value, "==", Code("0")))
     if is_encoded(result):
-        single = call("to_odd_f32", value) if (source, result) == (FLOAT64, FLOAT16) else cast(value, source, FLOAT32)
+        single = call("to_odd_f32", value) if source == FLOAT64 and result.bits == 16 else cast(value, source, FLOAT32)
         return call(f"encode_{result}", single)
     if source.is_float and result.is_integer:
         limits = (literal(Const(limit, result)) for limit in result.limits)
@@ -181,3 +185,31 @@ def float_operation(name: str, args: Sequence[Code], dtype: DType, *, is_fast: b
         case "rsqrt":
             return call("inverseSqrt", *args) if dtype == FLOAT32 else infix(Code("1"), "/", call("sqrt", *args))
     return call(name if name in _BUILT_IN or (is_fast and name in _LOOSE) else f"{name}_{kind}", *args)
+
+
+def strict_operation(name: str, args: Sequence[Code], dtype: DType, *, is_ieee: bool) -> Code:
+    """The same, such that a driver cannot merge it with the operations around it.
+
+    WGSL lets a driver rewrite floats by the laws of real numbers, which turn `(x - y) + y` into `x`.
+    """
+
+    def by(function: str, *values: Code) -> Code:
+        return call(f"{function}_{type_name(dtype)}", *values)
+
+    match name:
+        case "add" | "sub":
+            return by("add", args[0], args[1] if name == "add" else prefix("-", args[1]))
+        case "mul":
+            return by("ended", infix(args[0], "*", args[1]))
+        case "div" if dtype == FLOAT32 and not is_ieee:  # the library's quotient hides its divisor
+            return float_operation(name, args, dtype, is_fast=False, is_ieee=False)
+        case "div":
+            return by("ended", infix(args[0], "/", by("opaque", args[1])))
+        case "fma":
+            return call("fma", by("opaque", args[0]), args[1], by("apart", args[2]))
+        case "eq" | "ne" | "lt" | "le":  # or a choice by it could become a `min`, which treats NaN otherwise
+            args = [by("apart", args[0]), args[1]]
+        case _ if name == "sqrt" or not OPS[name].exact:
+            operands = [by("apart", arg) for arg in args]
+            return by("ended", float_operation(name, operands, dtype, is_fast=False, is_ieee=is_ieee))
+    return float_operation(name, args, dtype, is_fast=False, is_ieee=is_ieee)

@@ -15,7 +15,7 @@ from tilecore_webgpu import options
 from tilecore_webgpu.codegen import scalars
 from tilecore_webgpu.codegen.atomics import write_atomic
 from tilecore_webgpu.codegen.writer import Writer
-from tilecore_webgpu.nodes import AnyThread, StorageSync, Window
+from tilecore_webgpu.nodes import Accumulate, AnyThread, StorageSync, Window
 from tilecore_webgpu.plan import LOG_HEADER_WORDS, Message
 
 
@@ -59,6 +59,10 @@ class Statements(Writer):
                 self.store(buffer, (), self.expr(init))
             case ir.Alloc() | ir.Assume():
                 pass
+            case Accumulate(buffer, indices, value):
+                was_strict, self.is_strict = self.is_strict, False
+                self.store(buffer, indices, self.expr(value))
+                self.is_strict = was_strict
             case ir.Store(buffer, indices, value):
                 self.store(buffer, indices, self.expr(value))
             case ir.Atomic() if stmt.buffer.scope is Scope.LOCAL:
@@ -102,11 +106,12 @@ class Statements(Writer):
         if is_packed and not self.is_variable(move.src.buffer):
             array, first, _ = self.locate(move.src.buffer, (src,))
             words = self.load_words(array, first, move.count * each // 32)
-            words = [self.named(call("select", "0u", word, test), "word") if test else word for word in words]
+            words = [self.named(call("select", scalars.ZERO, word, test), "word") if test else word for word in words]
             values = self.unpacked(words, dtype)
         else:
             values = [self.load(move.src.buffer, (build.add(src, step),)) for step in range(move.count)]
-            values = [call("select", f"{self.type_name(dtype)}()", value, test) if test else value for value in values]
+            zero = scalars.from_words([scalars.ZERO] * max(dtype.bits // 32, 1), dtype)
+            values = [call("select", zero, value, test) if test else value for value in values]
             words = []
         if is_packed and not self.is_variable(move.dst.buffer):
             array, first, _ = self.locate(move.dst.buffer, (dst,))

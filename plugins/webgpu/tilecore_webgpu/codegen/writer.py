@@ -11,19 +11,19 @@ from collections.abc import Sequence
 from tilecore.context import FAST_MATH, PassContext
 from tilecore.errors import UnsupportedError
 from tilecore.ir import Buffer, Const, DType, Expr, Launch, Load, Op, Scope, Var, build, static, visit
-from tilecore.ir.dtypes import FLOAT32, FLOAT64, HANDLE, INT32, UINT32
+from tilecore.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64, HANDLE, INT32, UINT32
 from tilecore.ir.linear import Linear
 from tilecore.ir.ops import OPS
 from tilecore_passes.analysis.addresses import span
 from tilecore_passes.printing import Code, Names, Printer, call, infix
+from tilecore_passes.rewriting.rounding import integer_to_odd
 from tilecore_webgpu import options
 from tilecore_webgpu.codegen import scalars
 from tilecore_webgpu.codegen.arrays import Array, Arrays
-from tilecore_webgpu.codegen.scalars import is_encoded, unsigned
+from tilecore_webgpu.codegen.scalars import ZERO, is_encoded, unsigned
 
 #: A longer expression gets a name. That bounds the text of shared operands, and the nesting that WGSL must parse.
 _LONGEST = 100
-_ARITHMETIC = ("add", "sub", "mul", "div", "fma")
 
 
 def divided(index: Expr, by: int) -> tuple[Expr, Expr]:
@@ -47,6 +47,8 @@ class Writer(Printer):
     def __init__(self, launch: Launch, ctx: PassContext) -> None:
         super().__init__(Names(), depth=1)
         self.launch, self.ctx, self.loc = launch, ctx, launch.loc
+        #: Whether the driver must be kept from rewriting the present statement's floats.
+        self.is_strict = not ctx[FAST_MATH]
         self.arrays = Arrays(launch, self.names, ctx)
         self.features = {place.array.feature for place in self.arrays.places.values()} - {""}
         #: The names whose values are known, as an unrolled loop's counter is, and the text of the others.
@@ -105,7 +107,7 @@ class Writer(Printer):
             self.type_name(expr.dtype)
             match expr:
                 case Const():
-                    code = scalars.literal(expr)
+                    code = scalars.literal(expr, hides=self.is_strict)
                 case Var():
                     code = self.bound[expr]
                 case Load(buffer, indices):
@@ -116,13 +118,11 @@ class Writer(Printer):
             self.printed[expr] = self.named(code) if len(code.text) > _LONGEST else code
         return self.printed[expr]
 
-    def _number(self, expr: Expr, hides_zero: bool = False) -> Code:
+    def _number(self, expr: Expr) -> Code:
         """A value to compute with: a narrow float is decoded."""
         if isinstance(expr, Const):
             self.type_name(expr.dtype)
-            return scalars.literal(
-                Const(expr.value, FLOAT32) if is_encoded(expr.dtype) else expr, hides_zero=hides_zero
-            )
+            return scalars.literal(Const(expr.value, FLOAT32) if is_encoded(expr.dtype) else expr, hides=self.is_strict)
         return call(f"decode_{expr.dtype}", self._code(expr)) if is_encoded(expr.dtype) else self._code(expr)
 
     def _operation(self, op: Op) -> Code:
@@ -131,14 +131,26 @@ class Writer(Printer):
         match name:
             case "select":
                 return call("select", *map(self._code, reversed(args)))
+            case "cast" if op.dtype == BFLOAT16 and source.is_integer and source.bits >= 32:
+                return call(f"encode_{op.dtype}", self._code(integer_to_odd(args[0])))
             case "cast":
-                return scalars.cast(self._number(args[0]), wide, op.dtype)
+                value = scalars.cast(self._number(args[0]), wide, op.dtype)
+                # A driver would turn a product with a converted bool into a choice, which loses NaN.
+                is_hidden = self.is_strict and op.dtype.is_float and op.dtype != wide
+                return (
+                    self._hidden(value, op.dtype)
+                    if is_hidden and not (source.is_float and is_encoded(op.dtype))
+                    else value
+                )
             case "bitcast":
                 bits = scalars.to_bits(self._code(args[0]), source)
-                is_float = isinstance(args[0], Const) and op.dtype.is_float and not is_encoded(op.dtype)
-                return (
-                    call(f"hidden_{self.type_name(op.dtype)}", bits) if is_float else scalars.from_bits(bits, op.dtype)
-                )
+                if op.dtype.is_float and (self.is_strict or isinstance(args[0], Const)):
+                    return (
+                        infix(bits, "|", ZERO)
+                        if is_encoded(op.dtype)
+                        else call(f"hidden_{self.type_name(op.dtype)}", bits)
+                    )
+                return scalars.from_bits(bits, op.dtype)
             case "shl" | "shr":
                 count = build.cast(args[1], UINT32)
                 count = build.op("bit_and", count, max(source.bits, 32) - 1) if isinstance(count, Const) else count
@@ -154,14 +166,16 @@ class Writer(Printer):
             return scalars.integer_operation(name, list(map(self._code, args)), source)
         if source == FLOAT64 and not OPS[name].exact and name != "rsqrt":
             raise UnsupportedError(f"WGSL has no {name} of float64; convert its operand to float32", self.loc)
-        is_fast = self.ctx[FAST_MATH]
         is_ieee = name.endswith(("div", "sqrt")) and self.uses(options.SOFTWARE)
-        numbers = [self._number(arg, hides_zero=name in _ARITHMETIC and not is_fast) for arg in args]
-        if not is_fast and not is_encoded(source):
-            apart = f"apart_{self.type_name(source)}"
-            numbers = [call(apart, x) if _may_cancel(op, at) else x for at, x in enumerate(numbers)]
-        value = scalars.float_operation(name, numbers, wide, is_fast=is_fast, is_ieee=is_ieee)
+        numbers = list(map(self._number, args))
+        if self.is_strict:
+            value = scalars.strict_operation(name, numbers, wide, is_ieee=is_ieee)
+        else:
+            value = scalars.float_operation(name, numbers, wide, is_fast=True, is_ieee=is_ieee)
         return call(f"encode_{op.dtype}", value) if is_encoded(op.dtype) else value
+
+    def _hidden(self, value: Code, dtype: DType) -> Code:
+        return infix(value, "|", ZERO) if is_encoded(dtype) else call(f"opaque_{self.type_name(dtype)}", value)
 
     # Memory
 
@@ -264,15 +278,3 @@ class Writer(Printer):
 def local_length(root: Buffer) -> int:
     """The elements that a local buffer spans."""
     return max(static(span(root)) or 0, 1)
-
-
-def _may_cancel(op: Op, at: int) -> bool:
-    """Whether a driver might cancel a term of an operand, as in `(sum + x) - sum` or `(x + big) - big`."""
-    arg, is_subtraction = op.args[at], op.name == "sub"
-    if not (is_subtraction or (op.name == "add" and any(isinstance(each, Const) for each in op.args))):
-        return False
-    if op.args[0] is op.args[1]:
-        return at == 0
-    if isinstance(arg, Op):
-        return arg.name in ("add", "sub", "neg", "select")
-    return isinstance(arg, Var) or (isinstance(arg, Load) and arg.buffer.scope is Scope.LOCAL)

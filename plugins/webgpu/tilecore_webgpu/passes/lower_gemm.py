@@ -41,7 +41,7 @@ from tilecore.ir import (
 from tilecore.ir.dtypes import FLOAT32, INT32, DType
 from tilecore_passes.layouts.construction import remap
 from tilecore_passes.layouts.demands import Demands
-from tilecore_webgpu.nodes import is_in_registers
+from tilecore_webgpu.nodes import Accumulate, is_in_registers
 from tilecore_webgpu.options import SOFTWARE, has
 
 _VECTOR = 4
@@ -177,6 +177,6 @@ def _outer_product(sums: Buffer, a: Buffer, b: Buffer, step: Var) -> Stmt:
     def multiply_add(i: Var, j: Var) -> Body:
         x, y, total = Load(a, (i, step)), Load(b, (j, step)), Load(sums, (i, j))
         value = build.op("fma", x, y, total) if sums.dtype.is_float else build.add(total, build.mul(x, y))
-        return (Store(sums, (i, j), value),)
+        return (Accumulate(sums, (i, j), value),)
 
     return _loop("i", sums.dims[0], lambda i: [_loop("j", sums.dims[1], lambda j: multiply_add(i, j), kind)], kind)

@@ -63,6 +63,9 @@ class Array:
         if key is not Ellipsis:
             raise ArgumentError(f"only all of a WebGPU array can be assigned, as `array[...] = values`, not [{key}]")
         if not isinstance(values, Array) or any(map(operator.ne, *(x._form() for x in (self, values)))):
+            if arrays.is_array(values) and not isinstance(values, Array | np.ndarray):
+                view = view_of(values)
+                values = view.opaque().view(numpy_dtype(view.dtype))
             data = np.zeros(views.span(self.shape, self._steps) * self.itemsize, np.uint8)
             np.ndarray(self.shape, self.dtype, data, 0, self.strides if self.size else None)[...] = np.asarray(values)
             adapter().copy(adapter().upload(data), self._buffer)
