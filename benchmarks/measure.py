@@ -12,7 +12,7 @@ from suites import ROWS, SUITE_OF, TRITON_PEERS, workloads
 
 DEVICE = "cuda"
 LAUNCHES, HOST_LAUNCHES = 7, 500
-LEAD_CYCLES = 500_000  # the GPU spins for longer than the host needs to call autograd or a compiled formula
+LEAD_CYCLES = 3_000_000  # the GPU spins for longer than the host needs to call autograd or a compiled formula
 
 
 def device_us(launchers, rounds, lead):
