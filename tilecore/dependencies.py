@@ -169,6 +169,7 @@ class Survey:
         self._whole, self._known, self._cache = whole, known, os.path.realpath(cache.root())
         self._parts: set[tuple[str, str]] = set()
         self._places: dict[str, list[str]] = {}
+        self._finders = [sources.ListedPath() if finder is PathFinder else finder for finder in sys.meta_path]
         self._visited: set[str] = set()
         self._wanted, self._asked = set(whole), set[str]()
         self._own: set[str] = set()  # the packages that were read
@@ -198,7 +199,7 @@ class Survey:
 
     def _places_of(self, package: str) -> list[str]:
         if package not in self._places:
-            found = [] if package in self._known or package in _SHIMMED else sources.places(package)
+            found = [] if package in self._known or package in _SHIMMED else sources.places(package, self._finders)
             self._places[package] = [place for place in found if not sources.is_standard(package, place)]
         return self._places[package]
 

@@ -7,7 +7,8 @@ import hashlib
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 from tilecore import loading
@@ -19,6 +20,22 @@ def is_standard(module: str, path: str) -> bool:
     """Whether a module at a path is the standard library's, and not a file of the user's that hides one of those."""
     is_named = module.partition(".")[0] in sys.stdlib_module_names
     return is_named and (path.startswith(_STANDARD_FOLDER) or "lib-dynload" in path or not os.path.exists(path))
+
+
+class ListedPath:
+    """Stands in for `PathFinder` where thousands of names are tried. It lists each folder of `sys.path` once."""
+
+    def __init__(self) -> None:
+        self._stems: dict[str, Set[str] | None] = {}  # None for an archive, or a hook's own entry
+        for entry in (entry for entry in sys.path.copy() if isinstance(entry, str)):
+            try:
+                self._stems[entry] = {name.partition(".")[0] for name in os.listdir(entry or ".")}
+            except OSError:
+                self._stems[entry] = None
+
+    def find_spec(self, name: str, path: None) -> ModuleSpec | None:
+        entries = [entry for entry, stems in self._stems.items() if stems is None or name in stems]
+        return PathFinder.find_spec(name, entries)
 
 
 def places(name: str, finders: Iterable[Any] = ()) -> list[str]:

@@ -11,6 +11,7 @@ import pytest
 from fuzz.generator import generate
 from fuzz.trial import build, judge, reproducer, varied
 
+from tilecore.dependencies import imports_of
 from tilecore.testing import CASES, check_case
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -50,6 +51,12 @@ def is_public(module, name):
         return False
     found = importlib.import_module(module)
     return name in found.__all__ or (hasattr(found, "__path__") and importlib.import_module(f"{module}.{name}"))
+
+
+def test_a_cache_key_need_not_guess_what_it_imports():
+    """An import by a computed name would have every compile, for any target, search for each string of that file."""
+    for path in (ROOT / "plugins/webgpu/tilecore_webgpu").rglob("*.py"):
+        assert imports_of(source := path.read_text()) == imports_of(source, guessing=False), path
 
 
 def test_nothing_else_names_it():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 import time
 from collections.abc import Callable
@@ -18,7 +17,9 @@ _BATCH = 512
 
 
 def _adapter() -> Any:
-    return importlib.import_module(_ADAPTER).adapter()
+    from tilecore_webgpu.runtime.adapter import adapter
+
+    return adapter()
 
 
 class WebGpuDevice(Device):
@@ -31,7 +32,9 @@ class WebGpuDevice(Device):
             return ""
 
     def software(self) -> dict[str, str]:
-        return {"wgpu": importlib.import_module(_ADAPTER).version(), "driver": _adapter().info["description"]}
+        from tilecore_webgpu.runtime.adapter import version
+
+        return {"wgpu": version(), "driver": _adapter().info["description"]}
 
     def start(self, number: int) -> None:
         if number:
