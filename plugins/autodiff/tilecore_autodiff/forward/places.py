@@ -138,7 +138,10 @@ class Place:
         """What an expression of the program's came to here in the forward pass, which must keep a record of it."""
         scope = self._scope + (((self._launch.thread, build.lift(self._launch.threads)),) if varies else ())
         if any(bound is UNBOUNDED for _, bound in scope) or not self.records.has(self._stmt):
-            self.refuse("this value must be kept for the backward pass, but a loop around it has no known bound")
+            self.refuse(
+                "this value must be kept for the backward pass, but a loop around it has no known bound; "
+                "give it one, as in `range(T.min(count, limit))`"
+            )
         assert self._stmt is not None
         return self.resolve(self.records.tape(self._stmt, value, scope, after))
 
