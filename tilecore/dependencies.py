@@ -193,7 +193,8 @@ class Survey:
             loaded = [module for name, module in sys.modules.copy().items() if name.partition(".")[0] in self._own]
             holders = [*self._holders, *(home for module in loaded for home in _homes(module))]
             self._own, self._holders = set(), []
-            for value in (item for held in holders for name, item in list(held.items()) if name[:2] != "__"):
+            values = {id(item): item for held in holders for name, item in list(held.items()) if name[:2] != "__"}
+            for value in values.values():
                 for home in _homes(value):
                     self._add_module(home, installed_too=False)
 
