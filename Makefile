@@ -5,6 +5,8 @@ PIP := bin/python -m pip install --quiet --disable-pip-version-check
 INSTALL := $(VENV)/$(PIP)
 FREE_THREADED ?= python3.14t
 TORCH ?= torch==2.13.0
+# One more than the cores, up to eight, since many tests wait for other processes.
+WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 8))')
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 THREADED_TESTS := tests/core/driver/test_threads.py tests/core/driver/test_forking.py tests/native tests/cpu/runtime \
 	tests/cuda/runtime
@@ -20,7 +22,7 @@ quickstart: $(VENV)/.bare $(if $(HAS_GPU),$(VENV)/.gpu)
 # For example: make test ARGS="tests/core -k cache"
 test: $(VENV)/.dev
 	-$(BIN)/python tests/ascend/fetch_headers.py
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 # The oldest release of each dependency that the project declares. It downloads about 4 GB, most of it torch's.
 oldest:

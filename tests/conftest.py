@@ -2,6 +2,8 @@
 
 import functools
 import os
+import pathlib
+import re
 import tempfile
 
 import pytest
@@ -19,6 +21,7 @@ def has_gpu():
 
 
 def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run what tests/thorough.txt lists")
     parser.addoption("--target", action="append", help="what the `target` fixture yields; repeat it for several")
 
 
@@ -37,6 +40,18 @@ def pytest_generate_tests(metafunc):
         targets = metafunc.config.getoption("--target") or ([*HOST_TARGETS, "cuda"] if has_gpu() else HOST_TARGETS)
         marks = {target: [pytest.mark.gpu] if target.partition(":")[0] == "cuda" else [] for target in targets}
         metafunc.parametrize("target", [pytest.param(target, marks=marks[target]) for target in targets])
+
+
+def pytest_collection_modifyitems(config, items):
+    """Naming targets asks for every test on them."""
+    if config.getoption("--thorough") or config.getoption("--target"):
+        return
+    lines = pathlib.Path(__file__).with_name("thorough.txt").read_text("utf-8").splitlines()
+    patterns = [re.escape(line).replace(r"\*", ".*") for line in lines if line and not line.startswith("#")]
+    listed = re.compile("|".join(patterns))
+    for item in items:
+        if listed.search(item.nodeid) and not item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="runs with --thorough"))
 
 
 def parametrized(mark):
