@@ -18,11 +18,6 @@ fn ended_$T(x: $T) -> $T {
   return x + hidden_$T($SIGN);
 }
 
-// The terms have different ones for factors, or a driver would take the factor out.
-fn add_$T(x: $T, y: $T) -> $T {
-  return apart_$T(x) + y * bitcast<$T>(bitcast<$U>($T(1)) + $U(params.zero));
-}
-
 fn magnitude_$T(x: $T) -> $U {
   return bitcast<$U>(x) & ~$SIGN;
 }

@@ -197,8 +197,8 @@ def strict_operation(name: str, args: Sequence[Code], dtype: DType, *, is_ieee: 
         return call(f"{function}_{type_name(dtype)}", *values)
 
     match name:
-        case "add" | "sub":
-            return by("add", args[0], args[1] if name == "add" else prefix("-", args[1]))
+        case "add" | "sub":  # if both terms were products, a driver could take out a common factor
+            return infix(by("apart", args[0]), OPERATORS[name], by("opaque", args[1]))
         case "mul":
             return by("ended", infix(args[0], "*", args[1]))
         case "div" if dtype == FLOAT32 and not is_ieee:  # the library's quotient hides its divisor
