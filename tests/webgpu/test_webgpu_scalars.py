@@ -190,9 +190,11 @@ def test_no_formula_is_rewritten_by_the_laws_of_real_numbers(webgpu, dtype):
     def make(x, y):
         chooser, root = random.Random(0), build.op("sqrt", x)
         formulas.extend([build.mul(build.op("div", x, y), y), build.op("div", x, x), build.mul(root, root)])
+        formulas.append(build.op("neg", build.op("sub", x, y)))
         formulas.extend(random_formula(chooser, [x, y], 3) for _ in range(80))
         return formulas
 
+    wrong = []
     for (_, got), formula in zip(evaluate(webgpu, arrays, DTYPES[dtype], make), formulas, strict=True):
         values, is_normal = {}, True
         for part in parts_of(formula):
@@ -207,7 +209,9 @@ def test_no_formula_is_rewritten_by_the_laws_of_real_numbers(webgpu, dtype):
             is_normal &= (values[part] == 0) | ~(np.abs(values[part].astype("float64")) < 2.0**-126)
         wanted = values[formula]
         is_same = (got == wanted) & (np.signbit(got) == np.signbit(wanted)) | np.isnan(got) & np.isnan(wanted)
-        assert (is_same | ~np.asarray(is_normal)).all(), str(formula)
+        if not (is_same | ~np.asarray(is_normal)).all():
+            wrong.append(str(formula))
+    assert not wrong, "\n".join(wrong)
 
 
 def test_a_zero_that_reaches_a_product_through_a_tile_or_a_mask_keeps_nan(webgpu):

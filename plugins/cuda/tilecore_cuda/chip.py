@@ -46,6 +46,11 @@ class Chip:
         return 90 <= self.number < 120
 
     @property
+    def emulates_fp8_mma(self) -> bool:
+        """Whether ptxas turns an `mma.sync` of fp8 into conversions and two of float16."""
+        return 90 <= self.number < 120
+
+    @property
     def _reserved_bytes(self) -> int:
         """What the driver keeps of a multiprocessor's shared memory for each block."""
         return 1024 if self.number >= 80 else 0

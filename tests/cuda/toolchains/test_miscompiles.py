@@ -10,7 +10,7 @@ from machines import Machine, ints, same
 import tilecore
 import tilecore.language as T
 from tilecore_cuda.toolchains.compiler import Form, Unit
-from tilecore_cuda.toolchains.miscompiles import refuse_miscompiled
+from tilecore_cuda.toolchains.miscompiles import instructions, refuse_miscompiled
 from tilecore_cuda.toolchains.nvrtc_calls import compile_unit
 
 
@@ -107,3 +107,44 @@ def test_that_loop_runs_right():
     found, expected = (Machine(target).run(stepping, *map(np.copy, arrays)) for target in ("cuda", "interp"))
     same(found[2], expected[2])
     same(found[3], expected[3])
+
+
+def padded_fp8(dtype, scope):
+    """Half of `a`'s registers lie beyond `A`."""
+
+    @T.prim_func
+    def main(A: T.Tensor((16, 16), dtype), B: T.Tensor((16, 32), dtype), C: T.Tensor((16, 16), "float32")):
+        with T.Kernel(1, threads=32):
+            a, b, c = scope((16, 32), dtype), T.alloc_shared((16, 32), dtype), T.alloc_fragment((16, 16), "float32")
+            T.copy(A[0:16, 0:32], a)
+            T.copy(B, b)
+            T.gemm(a, b, c, transpose_B=True, clear_accum=True)
+            T.copy(c, C)
+
+    return main
+
+
+def widens_a_constant(cubin):
+    """Whether some `F2FP` has an immediate operand. These kernels have no constant but zero, which has a register."""
+    return any(low & 0xFFF == 0x83E for low, _ in instructions(cubin))
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100"])
+def test_ptxas_sees_no_constant_among_fp8_operands(dtype, arch):
+    kernel = tilecore.compile(padded_fp8(dtype, T.alloc_fragment), target=f"cuda:{arch}")
+    assert "Opaque<4>(" in kernel.get_kernel_source() and "Opaque<2>(" not in kernel.get_kernel_source()
+    assert not widens_a_constant(kernel.binary)
+
+
+@pytest.mark.parametrize(("arch", "scope"), [("sm_90a", T.alloc_shared), ("sm_89", T.alloc_fragment)])
+def test_other_fp8_operands_cost_nothing_more(arch, scope):
+    assert "Opaque" not in tilecore.compile(padded_fp8("float8_e5m2", scope), target=f"cuda:{arch}").get_kernel_source()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_the_padding_of_an_fp8_operand_adds_nothing(dtype):
+    a, b = ints((16, 16), dtype), ints((16, 32), dtype, seed=1)
+    found = Machine("cuda").run(padded_fp8(dtype, T.alloc_fragment), a, b, out_idx=2)
+    same(found, a.astype("float32") @ b[:, :16].astype("float32").T)

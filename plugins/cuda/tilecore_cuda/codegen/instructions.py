@@ -200,12 +200,24 @@ def _mma(out: Writer, stmt: isa.Mma) -> None:
     types = _mma_types(x.buffer.dtype for x in (stmt.acc, stmt.a, stmt.b))
     bits, form = stmt.a.buffer.dtype.bits, f"row.col.{'.'.join(types)}.{types[0]}"
     acc = _registers(out, stmt.acc, stmt.acc.buffer.dtype.bytes, "+", floats=True)
-    a, b = _registers(out, stmt.a, 4), _registers(out, stmt.b, 2)
+    a, b = _mma_operand(out, stmt.a, 4), _mma_operand(out, stmt.b, 2)
     if out.arithmetic.arch >= 80:
         ptx = f"mma.sync.aligned.m16n8k{256 // bits}.{form} $d, $a, $b, $d;"
     else:
         ptx = " ".join(_turing_mma(form, bits, acc.registers))
     _emit(out, f"mma_{'_'.join(types)}", ptx, memory=False, d=acc, a=a, b=b)
+
+
+def _mma_operand(out: Writer, address: Address, count: int) -> Operand:
+    """Where ptxas widens fp8 to float16 itself, it gives a wrong upper half to a register that it finds to be constant.
+
+    Padding makes such registers. What `ldmatrix` loads is never one.
+    """
+    operand, buffer = _registers(out, address, count), address.buffer
+    is_widened = buffer.dtype.is_float and buffer.dtype.bits == 8 and chip(out.ctx).emulates_fp8_mma
+    if is_widened and buffer.root in out.written_without_ldmatrix:
+        return operand._replace(value=call(f"Opaque<{count}>", operand.value))
+    return operand
 
 
 def _turing_mma(form: str, bits: int, sums: int) -> Iterator[str]:

@@ -193,6 +193,16 @@ template <class Word, int BITS, class F> DEVICE Word atomic_update(u8* place, in
 // Blocks have one axis, but ptxas does not know that.
 DEVICE void end_basic_block() { if (blockDim.z > 1) __trap(); }
 
+// Some registers, which ptxas cannot tell to be constants.
+template <int N> struct alignas(4) Opaque {
+  u32 words[N];
+  __device__ Opaque(const u32* x) {
+    #pragma unroll
+    for (int i = 0; i < N; ++i) words[i] = x[i] ^ (blockDim.y - 1);
+  }
+  __device__ operator u32*() { return words; }
+};
+
 // NVVM splits some plain vector stores into words.
 DEVICE void store_uint4(uint4* place, uint4 x) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"

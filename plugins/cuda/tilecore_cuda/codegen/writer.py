@@ -14,6 +14,7 @@ from tilecore.ir import Address, Buffer, Const, DType, Expr, Kernel, Launch, Loa
 from tilecore.ir.dtypes import INT32, INT64
 from tilecore.ir.linear import Linear
 from tilecore.ir.simplify import Facts
+from tilecore_cuda import isa
 from tilecore_cuda.codegen.scalars import CTYPES, Arithmetic, literal, wrap
 from tilecore_passes.printing import ATOM, Code, Names, Printer, call, coerce, infix, prefix, quote
 
@@ -125,6 +126,12 @@ class Writer(Printer):
     @functools.cached_property
     def _facts(self) -> Facts:
         return Facts.of(self._kernel, self.launch)
+
+    @functools.cached_property
+    def written_without_ldmatrix(self) -> set[Buffer]:
+        stmts = (stmt for stmt in visit.walk(self.launch.body) if not isinstance(stmt, isa.MatrixMove))
+        effects = (effect for stmt in stmts for effect in stmt.effects() if effect.mode is not ir.Mode.READ)
+        return {effect.region.buffer.root for effect in effects if effect.region}
 
     @functools.cached_property
     def _unrolled(self) -> set[Var]:

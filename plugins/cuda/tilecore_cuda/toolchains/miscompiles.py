@@ -21,7 +21,7 @@ _RELU, _PREDICATES = 1 << 12, 0x3F << 17
 _EXECUTABLE = 4  # of an ELF section's flags
 
 
-def _instructions(cubin: bytes) -> Iterator[tuple[int, ...]]:
+def instructions(cubin: bytes) -> Iterator[tuple[int, ...]]:
     table, size, count = struct.unpack_from("<Q10xHH", cubin, 0x28)
     for header in range(table, table + size * count, size):
         flags, start, length = struct.unpack_from("<8xQ8xQQ", cubin, header)
@@ -30,7 +30,7 @@ def _instructions(cubin: bytes) -> Iterator[tuple[int, ...]]:
 
 
 def refuse_miscompiled(cubin: bytes, arch: str) -> None:
-    for low, high in _instructions(cubin) if Chip.of(arch).number in _AFFECTED else ():
+    for low, high in instructions(cubin) if Chip.of(arch).number in _AFFECTED else ():
         if low & _OPCODE_MASK == _VIMNMX and high & _RELU and high & _PREDICATES != _PREDICATES:
             raise TileError(
                 "this release of ptxas compiles the kernel wrongly: it mistakes a test for equality of an integer that "

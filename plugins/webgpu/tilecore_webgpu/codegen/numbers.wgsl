@@ -18,6 +18,11 @@ fn ended_$T(x: $T) -> $T {
   return x + hidden_$T($SIGN);
 }
 
+// A driver would turn `-(x - y)` into `y - x`, whose zero has the other sign.
+fn minus_$T(x: $T) -> $T {
+  return bitcast<$T>(bitcast<$U>(x) ^ ($SIGN | $U(params.zero)));
+}
+
 fn magnitude_$T(x: $T) -> $U {
   return bitcast<$U>(x) & ~$SIGN;
 }

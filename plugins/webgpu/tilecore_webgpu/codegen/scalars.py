@@ -205,6 +205,8 @@ def strict_operation(name: str, args: Sequence[Code], dtype: DType, *, is_ieee: 
             return float_operation(name, args, dtype, is_fast=False, is_ieee=False)
         case "div":
             return by("ended", infix(args[0], "/", by("opaque", args[1])))
+        case "neg":
+            return by("minus", *args)
         case "fma":
             return call("fma", by("opaque", args[0]), args[1], by("apart", args[2]))
         case "eq" | "ne" | "lt" | "le":  # or a choice by it could become a `min`, which treats NaN otherwise
