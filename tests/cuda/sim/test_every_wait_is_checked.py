@@ -29,7 +29,7 @@ def attention():
 
 def needed(body, repeats=False, produces=False):
     """For each ordering statement, whether these kernels would be wrong without it."""
-    fenced, awaited = False, set()
+    fenced = False
     for before, stmt, following in zip((None, *body), body, (*body[1:], None), strict=False):
         match stmt:
             case isa.Fence("barrier_init"):  # the barrier that follows serves a block that is not in a cluster
@@ -47,9 +47,8 @@ def needed(body, repeats=False, produces=False):
                 yield repeats or produces
             case isa.BarrierWait() if produces:  # a slot that is filled only once is empty already
                 yield repeats
-            case isa.BarrierWait():  # waiting again only keeps ptxas from moving code
-                yield stmt not in awaited
-                awaited.add(stmt)
+            case isa.BarrierWait(barrier):  # the idle one only keeps ptxas from moving code
+                yield barrier.buffer.name != "idle_barrier"
             case ir.Commit("load"):  # a later group may take in the loads
                 yield repeats
             case _ if isinstance(stmt, ORDERING):

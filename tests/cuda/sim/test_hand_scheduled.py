@@ -38,7 +38,7 @@ def ring_matmul(*, forget=None, loader="bulk"):
             a = T.alloc_shared((2, 64, 64), "float16")
             b = T.alloc_shared((2, 64, N), "float16")
             total = T.alloc_fragment((64, N), "float32")
-            full = T.alloc_barrier([128, 128])
+            full = T.alloc_barrier([1, 1] if forget == "idle" else [128, 128])
             empty = T.alloc_barrier([128, 128])
             with T.ws(1):
                 T.dec_max_nreg(40)
@@ -51,7 +51,8 @@ def ring_matmul(*, forget=None, loader="bulk"):
                     else:
                         T.copy(A[row * 64, k * 64], a[k % 2, :, :])
                         T.copy(B[k * 64, 0], b[k % 2, :, :])
-                    T.barrier_arrive(full[k % 2])
+                    if forget != "idle" or T.get_thread_binding() == 128:
+                        T.barrier_arrive(full[k % 2])
             with T.ws(0):
                 T.inc_max_nreg(232)
                 T.clear(total)
@@ -83,6 +84,7 @@ def test_a_ring_of_mbarriers(target, loader):
         ("full", r"data race on `[ab]`.*T\.tma_copy"),
         ("previous", r"data race on `[ab]`.*T\.tma_copy.*T\.wgmma_gemm"),
         ("release", r"deadlock.*`empty`.*T\.barrier_wait"),
+        ("idle", r"threads 129-255 of block 0 may miss a phase of the mbarrier `empty`.*T\.barrier_wait"),
         ("last", r"data race on `total`.*T\.wgmma_gemm.*T\.copy\(total"),
     ],
 )

@@ -2,16 +2,19 @@
 
 Ticket `n` of a channel with `S` slots waits for phase `n // S` of the first, and its producer for phase `n // S - 1`
 of the second. A fresh mbarrier counts that phase, -1, as complete.
+
+A wait knows its phase only by parity, so a thread that falls two phases behind waits forever. Only the threads that
+fill a slot wait for it to be empty, since the ring cannot go round without them.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import attrs
 
-from tilecore.analysis import Footprint, Site, ThreadGroup, rewrite_at, walk_at
+from tilecore.analysis import Footprint, Site, ThreadGroup, rewrite_at, rewrite_bodies, walk_at
 from tilecore.context import PassContext, Phase
 from tilecore.errors import TileError
 from tilecore.ir import (
@@ -24,6 +27,7 @@ from tilecore.ir import (
     Channel,
     Copy,
     Expr,
+    For,
     Gemm,
     Handover,
     If,
@@ -38,6 +42,7 @@ from tilecore.ir import (
     SyncWarp,
     Wait,
     build,
+    static,
     visit,
 )
 from tilecore.ir.dtypes import INT32, UINT64
@@ -68,7 +73,10 @@ class LowerChannels:
 
 
 def _releasers(launch: Launch, site: Site, ctx: PassContext) -> dict[Channel, int]:
-    """How many threads one arrival speaks for. A `wgmma` ends for its whole warpgroup at once."""
+    """How many threads one arrival speaks for. A `wgmma` ends for its whole warpgroup at once.
+
+    Where a slot may be received and not multiplied, nothing keeps a warpgroup together, so each warp speaks for itself.
+    """
     consumers = visit.rewrite(launch.body, lambda stmt: () if isinstance(stmt, Produce | Wait) else None)
     by_warps = {
         effect.region.buffer.root
@@ -77,14 +85,48 @@ def _releasers(launch: Launch, site: Site, ctx: PassContext) -> dict[Channel, in
         for effect in visit.own_effects(stmt)
         if effect.region
     }
-    sizes: dict[Channel, int] = {}
-    for stmt in visit.find(launch.body, Produce):
-        sizes[stmt.channel] = WARPGROUP if by_warps.isdisjoint(Footprint.of(stmt).written) else WARP
+    roots = {stmt.channel: Footprint.of(stmt).written for stmt in visit.find(launch.body, Produce)}
+    sizes = {channel: WARPGROUP if by_warps.isdisjoint(written) else WARP for channel, written in roots.items()}
+    for outer in visit.walk(consumers):
+        for body in visit.bodies(outer):
+            for at, stmt in enumerate(body):
+                if isinstance(stmt, Receive) and not _always_multiplies(body[at:], roots[stmt.channel]):
+                    sizes[stmt.channel] = WARP
     return sizes
+
+
+def _always_multiplies(body: Body, roots: Collection[Buffer]) -> bool:
+    def does(stmt: Stmt) -> bool:
+        match stmt:
+            case Gemm():
+                return stmt.a.buffer.root in roots or stmt.b.buffer.root in roots
+            case If():
+                return _always_multiplies(stmt.then, roots) and _always_multiplies(stmt.otherwise, roots)
+            case For():
+                return (static(stmt.extent) or 0) > 0 and _always_multiplies(stmt.body, roots)
+        return isinstance(stmt, Async) and _always_multiplies(stmt.body, roots)
+
+    return any(map(does, body))
+
+
+def _with_one_wait_each(body: Body, idle: Buffer) -> Iterator[Stmt]:
+    """A second `Receive` of a slot only ends a basic block, and another warp may have released the slot by then.
+
+    It waits for the phase -1 of an `idle` mbarrier instead, which never goes on to another.
+    """
+    received: set[Stmt] = set()
+    for stmt in body:
+        is_second = isinstance(stmt, Receive) and stmt in received
+        yield isa.BarrierWait(Address(idle, (build.ZERO,)), build.ONE, loc=stmt.loc) if is_second else stmt
+        if isinstance(stmt, Receive):
+            received.add(stmt)
 
 
 class _Rings:
     def __init__(self, kernel: Kernel, launch: Launch, ctx: PassContext) -> None:
+        idle = Buffer("idle_barrier", build.shape_of([1]), UINT64, Scope.SHARED)
+        launch = attrs.evolve(launch, body=rewrite_bodies(launch.body, lambda _, body: _with_one_wait_each(body, idle)))
+        self.idle = [idle] if idle in visit.buffers(launch.body) else []
         self.launch, self.site = launch, Site.of(kernel, launch)
         self.barriers: dict[Channel, Buffer] = {}
         self.arrivals: dict[Channel, list[int]] = {}  # that make a slot full, and that make it empty
@@ -108,13 +150,14 @@ class _Rings:
 
     def lowered(self) -> Launch:
         launch, start = self.launch, -(-self.launch.shared_bytes // SLOT_BYTES) * SLOT_BYTES
-        placement = dict(launch.placement)
-        for buffer in self.barriers.values():
+        placement, buffers = dict(launch.placement), [*self.barriers.values(), *self.idle]
+        for buffer in buffers:
             placement[buffer], start = start, start + buffer.nbytes
-        inits = (*map(self.initialised, self.barriers), isa.Fence("barrier_init"))
+        idle = (isa.BarrierInit(Address(buffer, (build.ZERO,)), build.ONE) for buffer in self.idle)
+        inits = (*map(self.initialised, self.barriers), *idle, isa.Fence("barrier_init"))
         # No block may leave while a partner can still arrive at its barriers.
         meeting: Body = (isa.ClusterBarrier("arrive"), isa.ClusterBarrier("wait")) if self.paired else ()
-        opening = (*map(Alloc, self.barriers.values()), If(build.eq(launch.thread, 0), inits), *(meeting or (Sync(),)))
+        opening = (*map(Alloc, buffers), If(build.eq(launch.thread, 0), inits), *(meeting or (Sync(),)))
         body = (*opening, *rewrite_at(launch.body, self.site, self.rule), *meeting)
         return attrs.evolve(launch, body=body, placement=launch.placement | placement)
 
@@ -133,7 +176,10 @@ class _Rings:
         parity = build.cast(build.op("bit_and", build.floordiv(stmt.ticket, channel.stages), 1), INT32)
         full, empty = (Address(self.barriers[channel], (build.const(side), slot)) for side in range(2))
         if isinstance(stmt, Produce):
-            return (isa.BarrierWait(empty, build.xor(parity, 1)), *self.filling(stmt, full, site.group))
+            wait: Stmt = isa.BarrierWait(empty, build.xor(parity, 1))
+            if channel not in self.by_threads and site.group.size > 1:
+                wait = If(build.eq(self.launch.thread, site.group.first), (wait,))
+            return (wait, *self.filling(stmt, full, site.group))
         if isinstance(stmt, Receive):
             return (isa.BarrierWait(full, parity),)
         rank, sharers = build.floormod(self.launch.thread, size), self.sharers(channel)

@@ -214,7 +214,7 @@ class PingPong:
 
 
 def _with_late_wait(body: Body, received: list[Receive], first: list[Gemm]) -> Body:
-    """ptxas moves a wait up to the start of its basic block. Looking again at a full slot starts a new block.
+    """ptxas moves a wait up to the start of its basic block. A second `Receive` of a slot starts a new block.
 
     After the first reduction is the best place measured. The work that remains then mixes with what follows the wait.
     """

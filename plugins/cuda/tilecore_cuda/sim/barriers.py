@@ -251,6 +251,8 @@ def _barrier_wait(code: Expressions, stmt: isa.BarrierWait) -> Wait:
             if barrier.phase & 1 == parity and not (barrier.pending == 0 and barrier.land()):
                 return False
             group.block.order.acquire(group.threads, barrier.completed)
+            if group.block.grid.checks_races:
+                barrier.waits.append((group.threads, group.block.grid.timeline.now, site.loc))
             return True
 
         return Waiting(is_over, lambda: f"{barrier}, for parity {parity}", site.loc)

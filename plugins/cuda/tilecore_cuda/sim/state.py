@@ -12,7 +12,7 @@ import numpy as np
 from tilecore.errors import CheckError
 from tilecore.ir import Buffer, Loc, Var
 from tilecore.ir.semantics import Array, numpy_dtype
-from tilecore_cuda.sim.clocks import Actor, Clock, Order, Timeline, join
+from tilecore_cuda.sim.clocks import ORDINARY, Actor, Clock, Order, Timeline, join
 from tilecore_cuda.sim.poison import PoisonOrigins
 from tilecore_cuda.sim.races import Log, Site
 
@@ -280,6 +280,8 @@ class Mbarrier:
         self.phase, self.pending, self.bytes = 0, count, 0
         self.clock: Clock = {}
         self.completed: Clock = {}  # the clock of the last complete phase
+        #: The waits that have ended during this phase: by whom, when and where.
+        self.waits: list[tuple[Array, int, Loc | None]] = []
         #: Copies in flight: how to land each, given the actor's fields that say when; its bytes; its target.
         self.transfers: collections.deque[tuple[Callable[[dict[str, Any]], None], int, Site]] = collections.deque()
 
@@ -300,7 +302,21 @@ class Mbarrier:
         if abs(self.bytes) > _MOST_BYTES:
             raise CheckError(f"{self} is out of range: it counts at most {_MOST_BYTES} bytes", loc)
         if self.pending == self.bytes == 0:
+            self._check_waits()
             self.phase, self.pending, self.completed = self.phase + 1, self.count, self.clock
+
+    def _check_waits(self) -> None:
+        """A wait names its phase by parity, so it must end before the next phase does, however late its thread runs."""
+        waits, self.waits = self.waits, []
+        known = self.clock.get(self.block.number)
+        for threads, time, loc in waits:
+            late = threads if known is None else threads[known[ORDINARY, threads] < time]
+            if len(late):
+                raise CheckError(
+                    f"race: {name_threads(late)} of {self.block.name} may miss a phase of {self.name} and wait "
+                    "forever, since the next phase can end without them. Let only the threads wait that it depends on",
+                    loc,
+                )
 
     def land(self) -> bool:
         """Land copies until the phase is complete, and say whether it is."""
