@@ -95,7 +95,7 @@ def _releasers(launch: Launch, site: Site, ctx: PassContext) -> dict[Channel, in
     return sizes
 
 
-def _always_multiplies(body: Body, roots: Collection[Buffer]) -> bool:
+def _always_multiplies(body: Body, roots: Collection[Buffer | None]) -> bool:
     def does(stmt: Stmt) -> bool:
         match stmt:
             case Gemm():
