@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from tilecore import cache, system
 from tilecore.compiled import CompiledKernel
 from tilecore.context import Target
+from tilecore.forking import ProcessLock
 from tilecore.targets import Backend
 from tilecore.tuning import measuring
 from tilecore.tuning.candidates import Candidate
@@ -21,7 +22,9 @@ from tilecore.tuning.workers import Failure, Worker
 
 _SETUP_TIMEOUT = 600.0  # for importing torch and receiving the inputs, which do not count against a candidate's timeout
 _loaded: list[Workload] = []  # in a bench's own process
-_shared: dict[Target, tuple[dict[str, str], Bench]] = {}  # in an executor's process, with the devices that each sees
+#: In an executor's process, with the devices that each sees. A forked child must not talk to its parent's.
+_shared: dict[tuple[int, Target], tuple[dict[str, str], Bench]] = {}
+_sharing = ProcessLock()
 
 
 def _load(data: bytes) -> None:
@@ -83,12 +86,13 @@ class Bench:
 def _shared_bench(target: Target) -> Bench:
     """A scheduler such as Ray names each task's devices in the environment, which a bench inherits as it starts."""
     visible = {name: value for name, value in os.environ.items() if name.endswith("_VISIBLE_DEVICES")}
-    seen, bench = _shared.get(target, (None, None))
-    if bench is None or seen != visible:
-        if bench:
-            bench.close()  # another task may have been given its device
-        _shared[target] = visible, (bench := Bench(target))
-    return bench
+    with _sharing.held():
+        seen, bench = _shared.get(key := (os.getpid(), target), (None, None))
+        if bench is None or seen != visible:
+            if bench:
+                bench.close()  # another task may have been given its device
+            _shared[key] = visible, (bench := Bench(target))
+        return bench
 
 
 def run_trial(candidate: Candidate, workload: bytes, method: Method, timeout: float) -> Measurement | Failure:

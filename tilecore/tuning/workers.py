@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
@@ -44,13 +45,12 @@ class ProcessLost(Passing):
 
 
 class Worker:
-    """One process, started at once, and again whenever it has had to be ended."""
+    """One process, started at once, and again whenever it has had to be ended. It does not outlive this object."""
 
     def __init__(self) -> None:
         self._running: tuple[subprocess.Popen[bytes], Connection[Any, Any]] | None = self._start()
 
-    @staticmethod
-    def _start() -> tuple[subprocess.Popen[bytes], Connection[Any, Any]]:
+    def _start(self) -> tuple[subprocess.Popen[bytes], Connection[Any, Any]]:
         ours, theirs = multiprocessing.Pipe()
         environment = os.environ | ({} if cache.is_enabled() else {"TILECORE_CACHE_SIZE": "0"})
         with theirs:
@@ -58,6 +58,7 @@ class Worker:
             process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, env=environment, pass_fds=[theirs.fileno()], start_new_session=True
             )
+        self._end = weakref.finalize(self, _kill, process, ours)
         return process, ours
 
     def call(self, timeout: float, function: Callable[..., R], *args: Any) -> R:
@@ -79,12 +80,15 @@ class Worker:
         return result
 
     def close(self) -> None:
-        running, self._running = self._running, None
-        if running:
-            process, connection = running
-            process.kill()
-            process.wait()
-            connection.close()
+        self._running = None
+        self._end()
+
+
+def _kill(process: subprocess.Popen[bytes], connection: Connection[Any, Any]) -> None:
+    """After a fork, the child only closes its copy of the pipe: `Popen` signals no process that it cannot wait for."""
+    process.kill()
+    process.wait()
+    connection.close()
 
 
 def _end_with_parent(parent: int) -> None:

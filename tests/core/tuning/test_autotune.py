@@ -2,7 +2,11 @@ import itertools
 import json
 import os
 import pickle
+import subprocess
+import sys
+import time
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +19,7 @@ from tilecore.targets import resolve_target
 from tilecore.tuning import AutoTuner, bench, measuring, records, search, set_autotune_inputs
 from tilecore.tuning.bench import Bench
 from tilecore.tuning.ray import RayExecutor
-from tilecore.tuning.workers import ProcessLost
+from tilecore.tuning.workers import ProcessLost, Worker
 
 SLOW, FAST = {"spin": 20_000}, {"spin": 0}
 
@@ -217,6 +221,44 @@ def test_an_executors_task_times_on_the_devices_that_it_was_given(monkeypatch):
     assert seen[0] == seen[1] and [devices for devices, _ in seen] == ["0", "0", "3"]
     with pytest.raises(ProcessLookupError):
         os.kill(seen[0][1], 0)
+
+
+def test_an_executors_threads_share_one_bench(monkeypatch):
+    def slow_to_start(target):
+        made.append(target)
+        time.sleep(0.1)
+        return object()
+
+    made = []
+    monkeypatch.setattr(bench, "_shared", {})
+    monkeypatch.setattr(bench, "Bench", slow_to_start)
+    with ThreadPoolExecutor(4) as pool:
+        benches = set(pool.map(bench._shared_bench, [resolve_target("cpu")] * 4))
+    assert len(made) == len(benches) == 1
+
+
+def process_of_the_bench():
+    return bench._shared_bench(resolve_target("cpu"))._worker.call(60, os.getpid)
+
+
+def use_a_bench_across_a_fork():
+    own = process_of_the_bench()
+    if not (child := os.fork()):
+        sys.exit(process_of_the_bench() == own)
+    print(os.waitpid(child, 0)[1], process_of_the_bench() == own)
+
+
+def test_a_forked_executor_has_a_bench_of_its_own_and_each_ends_with_its_owner():
+    program = "from core.tuning.test_autotune import use_a_bench_across_a_fork as use; use()"
+    command = [sys.executable, "-W", "always::ResourceWarning", "-c", program]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=200)
+    assert done.stdout == "0 True\n" and "ResourceWarning" not in done.stderr, done.stderr
+
+
+def test_a_worker_that_is_dropped_takes_its_process_with_it():
+    process = Worker().call(60, os.getpid)
+    with pytest.raises(ProcessLookupError):
+        os.kill(process, 0)
 
 
 @pytest.mark.gpu
