@@ -1,6 +1,7 @@
 """What every test gets: a private cache, the verifier, the `gpu` marker, and targets to run on."""
 
 import functools
+import gc
 import os
 import pathlib
 import re
@@ -32,6 +33,8 @@ def pytest_configure(config):
     os.environ.setdefault("TILECORE_VERIFY", "1")
     for name in ("TILECORE_TARGET", "TILECORE_CACHE_SIZE"):
         os.environ.pop(name, None)
+    # At Python 3.11's own threshold, the collector takes a tenth of the tests' time.
+    gc.set_threshold(20_000, 10, 10)
 
 
 def pytest_generate_tests(metafunc):

@@ -266,9 +266,12 @@ def test_threads_at_different_depths_may_parse_while_the_collector_lets_others_r
     def give_way(phase, _):
         time.sleep(1e-4)
 
+    usual = gc.get_threshold()
+    gc.set_threshold(700)
     gc.callbacks.append(give_way)
     try:
         with ThreadPoolExecutor(4) as pool:
             assert list(pool.map(parsed, range(24))) == [50] * 24
     finally:
         gc.callbacks.remove(give_way)
+        gc.set_threshold(*usual)
