@@ -87,7 +87,7 @@ def test_what_comes_from_the_cache_is_what_a_compile_there_gives(places, target,
 def test_a_warning_from_a_hit_names_the_present_path(places):
     for path in places:
         with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", UserWarning)
+            warnings.simplefilter("always")
             kernel = compiled(path, "racy", "cuda-sim:sm_90a")
         assert caught[0].filename == str(path) and f"{path}:22" in str(caught[0].message)
     assert kernel.report.cache_hit

@@ -8,6 +8,5 @@ def test_a_memo_warns_once_and_forgets_its_oldest_entries():
     with pytest.warns(memo.RecompileWarning, match=f"there are {memo.WARN_AT} squares") as caught:
         for n in range(memo.LIMIT + 10):
             assert squares.add(n, n * n) == n * n
-    assert [each.category for each in caught].count(memo.RecompileWarning) == 1
-    assert list(squares) == list(range(10, memo.LIMIT + 10))
+    assert len(caught) == 1 and list(squares) == list(range(10, memo.LIMIT + 10))
     assert squares.add(20, "late") == 400

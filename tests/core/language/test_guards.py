@@ -289,7 +289,7 @@ def test_a_value_that_keeps_changing_is_named_once(style, cause):
     with pytest.warns(RecompileWarning, match=f"`{cause}` changed") as caught:
         for layer.plain in range(40):
             assert call(layer if "." in cause else layer.plain) == layer.plain
-    assert [warning.filename for warning in caught if warning.category is RecompileWarning] == [__file__]
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 @styles

@@ -168,7 +168,7 @@ def test_a_missing_gradient_warns_once_at_the_callers_line_and_is_a_constant(dev
     x = torch.ones(8, device=device)
     kernel = ready(scaler(), x, 2.0)
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", GradientWarning)
+        warnings.simplefilter("always")
         x.requires_grad_()
         with torch.no_grad():
             kernel(x, 2.0)

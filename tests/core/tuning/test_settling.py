@@ -143,7 +143,7 @@ def test_with_searching_off_a_miss_falls_back_or_fails(clock, tmp_path, monkeypa
     function = tuned(clock, on_miss="fallback")
     with pytest.warns(TuningWarning, match="the fastest in the nearest record") as caught:
         assert [best(function, rows) for rows in (100, 200, 201, 9000)] == [32, 32, 32, 64]
-    assert [each.category for each in caught].count(TuningWarning) == 2
+    assert len(caught) == 2
     monkeypatch.setattr(Device, "describe", lambda device: "another machine")
     with pytest.warns(TuningWarning, match="on another machine"):
         assert best(tuned(clock, on_miss="fallback"), 100) == 32
@@ -170,7 +170,7 @@ def test_nothing_is_searched_or_checked_during_capture_but_it_is_afterwards(cloc
     with monkeypatch.context() as patch, pytest.warns(TuningWarning, match="during graph capture") as caught:
         patch.setattr(Device, "is_capturing", lambda device: True)
         assert [best(function, rows) for rows in (100, 100, 101)] == [64] * 3
-    assert ([each.category for each in caught].count(TuningWarning), clock.searches, references) == (1, 0, [])
+    assert (len(caught), clock.searches, references) == (1, 0, [])
     assert [best(function, rows) for rows in (100, 101)] == [32] * 2 and clock.searches == 1
 
 
