@@ -281,3 +281,14 @@ class PassTurn(Arrive):
 
     def expand(self) -> Body:
         return ()
+
+
+@attrs.frozen
+class EndBasicBlock(Inert, Plain):
+    """Keep ptxas from moving a later wait for `wgmma` up past this point. It is a hint, and orders no data."""
+
+    collective = True
+    synchronizes = True
+
+    def expand(self) -> Body:
+        return ()

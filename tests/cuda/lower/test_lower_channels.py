@@ -7,6 +7,7 @@ from pass_kit import after, kinds
 import tilecore.language as T
 from tilecore import ir
 from tilecore_cuda import isa
+from tilecore_cuda.nodes import EndBasicBlock
 
 
 def lowered(func, configs=None):
@@ -62,7 +63,7 @@ def test_a_warp_cannot_fall_behind_where_no_gemm_holds_its_warpgroup_together(us
     assert arrivals(lowered(matmul(64, 64, 512, work=work))) == [1, 4]
 
 
-def test_a_second_look_at_a_slot_waits_at_a_barrier_that_stands_still():
+def test_the_end_of_a_basic_block_is_a_wait_at_a_barrier_that_stands_still():
     def between(s):
         peak = T.alloc_fragment((64,), "float32")
         T.reduce_max(s.logits, peak, dim=1)
@@ -70,7 +71,9 @@ def test_a_second_look_at_a_slot_waits_at_a_barrier_that_stands_still():
             s.logits[i, j] -= peak[i]
 
     result = after("lower-channels", attention(between=between)).simulated(4)
-    assert len(ir.visit.find(result.before.launches[0].body, ir.Receive)) == 6
+    before = result.before.launches[0].body
+    assert (len(ir.visit.find(before, ir.Receive)), len(ir.visit.find(before, EndBasicBlock))) == (5, 1)
+    assert not result.find(EndBasicBlock)
     assert [wait.barrier.buffer.name for wait in result.find(isa.BarrierWait)].count("idle_barrier") == 1
 
 

@@ -256,6 +256,13 @@ DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
 #endif
 }
 
+// True in one of the mask's lanes.
+DEVICE bool elect(u32 lanes) {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, %1; selp.u32 %0, 1, 0, p; }" : "=r"(chosen) : "r"(lanes));
+  return chosen;
+}
+
 // Traps after some seconds, where a wait that never ends would hang the device.
 DEVICE void mbarrier_wait_or_trap(u32 barrier, u32 parity) {
   const i64 start = clock64();

@@ -72,6 +72,18 @@ def _certain_operands(stmt: Stmt) -> list[Expr]:
     return operands if guard is build.TRUE else [expr for expr in operands if expr.pure or expr is guard]
 
 
+def _is_lone_loader(role: ir.Threads) -> bool:
+    """Whether a role is one thread that runs a loop of TMA loads, as most producers are. It then elects itself.
+
+    TMA takes its operands from the warp's uniform registers. Unless ptxas knows that one lane is running alone, it puts
+    each such instruction in a loop over the lanes, and moves no load past that. It does not learn so from
+    `thread == 256`, but it does from `elect.sync`, which always chooses the lane of a mask that has only one.
+    An election in every iteration, or ahead of a store, measures slower than none.
+    """
+    loops = (stmt for stmt in visit.walk(role) if isinstance(stmt, ir.For | ir.While))
+    return role.count == 1 and any(visit.find(loop, isa.TmaLoad) for loop in loops)
+
+
 class Statements(Writer):
     def __init__(self, kernel: Kernel, launch: Launch, arithmetic: Arithmetic, externs: Externs, ctx: PassContext):
         super().__init__(kernel, launch, arithmetic, ctx)
@@ -229,7 +241,10 @@ class Statements(Writer):
         bounds = [build.le(stmt.first // unit, index)] if stmt.first else []
         bounds += [build.lt(index, end // unit)] if end < total else []
         condition = build.eq(index, stmt.first // unit) if stmt.count == unit else build.all_of(bounds)
-        head = f"{'else ' if taken else ''}if ({self.expr(condition)})"
+        test = self.expr(condition)
+        if _is_lone_loader(stmt):
+            test = infix(test, "&&", call("elect", Code(f"{1 << stmt.first % ir.WARP}u")))
+        head = f"{'else ' if taken else ''}if ({test})"
         if taken | mine == (1 << total) - 1:
             head = "else" if taken else ""
         self.nested(head, stmt.body)

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator
 
 import attrs
 
-from tilecore.analysis import Footprint, Site, ThreadGroup, rewrite_at, rewrite_bodies, walk_at
+from tilecore.analysis import Footprint, Site, ThreadGroup, rewrite_at, walk_at
 from tilecore.context import PassContext, Phase
 from tilecore.errors import TileError
 from tilecore.ir import (
@@ -49,7 +49,7 @@ from tilecore.ir.dtypes import INT32, UINT64
 from tilecore_cuda import isa
 from tilecore_cuda.analysis.wgmma import why_not_wgmma
 from tilecore_cuda.chip import SLOT_BYTES, WARPGROUP, chip
-from tilecore_cuda.nodes import BulkLoad, MulticastCopy, is_bulk
+from tilecore_cuda.nodes import BulkLoad, EndBasicBlock, MulticastCopy, is_bulk
 from tilecore_passes.rewriting.loops import unrolled
 
 
@@ -109,24 +109,12 @@ def _always_multiplies(body: Body, roots: Collection[Buffer | None]) -> bool:
     return any(map(does, body))
 
 
-def _with_one_wait_each(body: Body, idle: Buffer) -> Iterator[Stmt]:
-    """A second `Receive` of a slot only ends a basic block, and another warp may have released the slot by then.
-
-    It waits for the phase -1 of an `idle` mbarrier instead, which never goes on to another.
-    """
-    received: set[Stmt] = set()
-    for stmt in body:
-        is_second = isinstance(stmt, Receive) and stmt in received
-        yield isa.BarrierWait(Address(idle, (build.ZERO,)), build.ONE, loc=stmt.loc) if is_second else stmt
-        if isinstance(stmt, Receive):
-            received.add(stmt)
-
-
 class _Rings:
     def __init__(self, kernel: Kernel, launch: Launch, ctx: PassContext) -> None:
+        #: Nothing arrives here, so a wait for its phase -1 ends at once. That wait is a loop, which ends a basic
+        #: block. A branch to a trap would too, but ptxas then serialises every `wgmma`.
         idle = Buffer("idle_barrier", build.shape_of([1]), UINT64, Scope.SHARED)
-        launch = attrs.evolve(launch, body=rewrite_bodies(launch.body, lambda _, body: _with_one_wait_each(body, idle)))
-        self.idle = [idle] if idle in visit.buffers(launch.body) else []
+        self.idle = [idle] if visit.find(launch.body, EndBasicBlock) else []
         self.launch, self.site = launch, Site.of(kernel, launch)
         self.barriers: dict[Channel, Buffer] = {}
         self.arrivals: dict[Channel, list[int]] = {}  # that make a slot full, and that make it empty
@@ -169,6 +157,8 @@ class _Rings:
         return unrolled("slot", channel.stages, both)
 
     def rule(self, stmt: Stmt, site: Site) -> Body | None:
+        if isinstance(stmt, EndBasicBlock):
+            return (isa.BarrierWait(Address(self.idle[0], (build.ZERO,)), build.ONE),)
         if not isinstance(stmt, Handover):
             return None
         channel, size = stmt.channel, self.releasers[stmt.channel]

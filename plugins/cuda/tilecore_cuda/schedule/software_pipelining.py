@@ -47,7 +47,7 @@ from tilecore.ir import (
 )
 from tilecore_cuda import isa
 from tilecore_cuda.chip import WARPGROUP
-from tilecore_cuda.nodes import AwaitTurn, PassTurn
+from tilecore_cuda.nodes import AwaitTurn, EndBasicBlock, PassTurn
 from tilecore_cuda.schedule.iterations import GemmLoop, Leftover
 from tilecore_cuda.schedule.waits import Waits
 from tilecore_passes.analysis.dependence_graph import DependenceGraph
@@ -168,7 +168,7 @@ def pipelined(shape: GemmLoop, stages: Stages, place_waits: Callable[[Body], Bod
     steady = place_waits(
         (*following[:early], *previous[:late], *following[early:free], *previous[late:], *following[free:])
     )
-    steady = _with_late_wait(steady, visit.find(previous[:late], Receive)[:1], visit.find(stages.early, Gemm))
+    steady = _with_late_wait(steady, visit.find(stages.early, Gemm))
     steady = turns.taken_in(steady) if turns else steady
     opening, closing = turns.around() if turns else ((), ())
     last = build.cast(build.sub(loop.extent, 1), loop.var.dtype)
@@ -213,12 +213,12 @@ class PingPong:
         return (*body[:start], wait, *body[start:stop], pass_on, *body[stop:])
 
 
-def _with_late_wait(body: Body, received: list[Receive], first: list[Gemm]) -> Body:
-    """ptxas moves a wait up to the start of its basic block. A second `Receive` of a slot starts a new block.
+def _with_late_wait(body: Body, first: list[Gemm]) -> Body:
+    """ptxas moves a wait up to the start of its basic block, so end one between the body's two waits.
 
     After the first reduction is the best place measured. The work that remains then mixes with what follows the wait.
     """
     waits = [at for at, stmt in enumerate(body) if isinstance(stmt, Wait)]
     cut = next((at + 1 for at in range(waits[0], waits[-1]) if visit.find(body[at], Shuffle)), None)
     pins = map(isa.PinRegisters, dict.fromkeys(gemm.c.buffer for gemm in first))
-    return body if cut is None or len(waits) != 2 else (*body[:cut], *pins, *received, *body[cut:])
+    return body if cut is None or len(waits) != 2 else (*body[:cut], *pins, EndBasicBlock(), *body[cut:])
