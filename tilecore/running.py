@@ -12,7 +12,7 @@ import attrs
 
 from tilecore.context import Pass, PassContext, Target
 from tilecore.errors import InternalError, TileError
-from tilecore.ir import Body, Composite, History, Kernel, Stmt, visit
+from tilecore.ir import Body, Composite, History, Kernel, Launch, Note, Stmt, visit
 from tilecore.plugins import registry
 from tilecore.targets import Backend, share_passes
 
@@ -115,7 +115,21 @@ def lower_composites(kernel: Kernel, ctx: PassContext) -> tuple[Kernel, list[str
                 )
         return None
 
-    return visit.map_launch_bodies(kernel, lambda launch: visit.rewrite(launch.body, lower)), list(authors)
+    lowered = visit.map_launch_bodies(kernel, lambda launch: visit.rewrite(launch.body, lower))
+    warnings = [note for launch in kernel.launches for note in _varying_operands(launch)]
+    return lowered.noting(warnings) if warnings else lowered, list(authors)
+
+
+def _varying_operands(launch: Launch) -> Iterator[Note]:
+    """Warn of composites whose threads may differ on an operand, which their expansions' loops would not show."""
+    from tilecore.analysis import Uniformity  # which a hit in the cache never loads
+
+    if composites := visit.find(launch.body, Composite):
+        varies = Uniformity.of(launch).varies
+        message = "a tile operation's threads must agree on its operands, but this has one that may differ between them"
+        for stmt in composites:
+            if any(map(varies, visit.operands(stmt))):
+                yield Note("check-agreement", message, stmt.loc, is_warning=True)
 
 
 def _apply(one: Pass, kernel: Kernel, ctx: PassContext) -> Kernel:

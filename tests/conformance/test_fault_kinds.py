@@ -358,3 +358,16 @@ def test_rewrite_of_a_guarded_store_keeps_other_iterations_writes(machine):
     x = np.zeros((4, 32), "int32")
     x[1, 7] = x[3, 20] = 1
     same(machine.run(main, x, out_idx=1), [0, 1, 0, 1])
+
+
+def test_threads_that_disagree_on_an_operand_are_refused(machine):
+    """Each warp would copy only its own share of another row."""
+
+    @T.prim_func
+    def main(X: T.Tensor((4, 128), "float32"), Y: T.Tensor((4, 128), "float32")):
+        with T.Kernel(1, threads=128):
+            warp = T.get_thread_binding() // 32
+            T.copy(X[warp, :], Y[warp, :])
+
+    with pytest.raises(tilecore.TileError, match=r"(?s)thread.*T\.copy\(X\[warp"):
+        machine.call(machine.build(main, [1]), ints((4, 128), "float32"))

@@ -154,6 +154,19 @@ def variable(w):
     w.uniforms.append(Term(name, 0, 6))
 
 
+def retire(w):
+    """Some of the warps end. The others go on with tile operations, as the last steps of a launch."""
+    if w.threads < 64:
+        raise NoRoom
+    split = 32 * w.number(1, w.threads // 32 - 1)
+    leaves, first, count = w.pick([(f"tx >= {split}", 0, split), (f"tx < {split}", split, w.threads - split)])
+    with w.within(f"if {leaves}"):
+        w.emit(w.pick(["return", "T.thread_return()"]))
+    with w.changing(tiles=[], variables=[], in_role=True, may_return=False, first_thread=first, threads=count):
+        w.take(w.number(1, 2))
+        observe(w, w.tiles)
+
+
 def role(w):
     """Tile operations by some of the warps, on tiles of their own."""
     if w.in_role or w.threads < 64:

@@ -146,6 +146,8 @@ class _ProgramWriter(Writer):
             control_steps.observe(self, self.tiles)
             if self.chance(0.1) and statement_steps.per_thread in self.profile.steps:
                 statement_steps.per_thread(self, is_last=True)
+            elif self.chance(0.04) and statement_steps.early_return in self.profile.steps:
+                self.attempt(control_steps.retire)
             if any("tx" in line for line in self.lines[top:]):
                 rows = " + T.get_thread_binding(1) * 16" if is_square else ""
                 self.allocations.append(f"tx = T.get_thread_binding(){rows}")

@@ -17,7 +17,7 @@ TILECORE_API = 1
 _DEVICE, _SIMULATION = _KINDS = "ascend", "ascend-sim"
 _NAMES = ("a2", "a3", "910b", "910c", "910_93", "dav-2201", "dav-c220")
 _PASSES = (
-    "sanitize", *CANONICAL_PASSES, "privatize-fragments", "ascend-prepare",
+    "sanitize", *CANONICAL_PASSES, "check-overruns", "privatize-fragments", "ascend-prepare",
     "ascend-assign-cube", "ascend-pad-rows", "ascend-double-buffer", "ascend-place-memory",
     "ascend-lower-cube", "ascend-vectorize", "guard-bounds", "ascend-finish-scalars",
     "lower-division", "ascend-deal-blocks", "ascend-place-flags", "ascend-split-cores",

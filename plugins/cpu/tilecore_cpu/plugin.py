@@ -19,7 +19,8 @@ _DLPACK_CPU = 1
 #: About how many elements a vector loop takes at a time.
 _LANES = 32
 _PASSES = (
-    "sanitize", *CANONICAL_PASSES, "find-roles", "privatize-fragments", "assign-threads",
+    "sanitize", *CANONICAL_PASSES, "check-overruns",
+    "find-roles", "privatize-fragments", "check-agreement", "assign-threads",
     "cpu-prepare", "cpu-forward-locals", "cpu-few-rows", "cpu-lower-tiles", "cpu-lower-threads", "cpu-fuse-loops",
     "cpu-trim-tiles", "cpu-transpose-runs", "cpu-group-products", "cpu-guard", "cpu-prefetch", "cpu-vectorize",
 )  # fmt: skip

@@ -85,6 +85,11 @@ class BulkLoad(TileOp):
     ranks: int = 0
     every: int | None = None
 
+    @property
+    def sees_threads(self) -> bool:  # type: ignore[override]
+        """Each of several leaders has operands of its own."""
+        return self.every is not None
+
     def effects(self) -> tuple[Effect, ...]:
         return Effect(Mode.READ, self.copy.src, Timing.BEGINS), Effect(Mode.WRITE, self.copy.dst, Timing.BEGINS)
 

@@ -23,9 +23,9 @@ _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 _KEPT = ("LineComposite",)
 
 _PASSES = (
-    "sanitize", *CANONICAL_PASSES,
+    "sanitize", *CANONICAL_PASSES, "check-overruns",
     "hoist-assertions", "join-copies", "stage-inputs", "orient-products", "regroup-tiles", "widen-blocks",
-    "pad-products", "find-roles", "privatize-fragments", "expand-operations", "split-by-alignment",
+    "pad-products", "find-roles", "privatize-fragments", "check-agreement", "expand-operations", "split-by-alignment",
     "infer-layouts", "bypass-staging", "choose-swizzles", "settle-async", "join-roles",
     "split-masks", "fold-clears",
     "plan-schedule", "stage-outputs", "split-k", "trim-tails", "pair-blocks", "persist-blocks", "order-blocks",

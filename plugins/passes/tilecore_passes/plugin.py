@@ -22,7 +22,7 @@ _PASSES = {
     "transforms": (
         "find-roles", "privatize-fragments", "expand-operations", "split-by-alignment", "split-masks", "fold-clears",
         "defer-reductions", "lower-reductions", "place-barriers", "lower-parallel", "guard-bounds", "flatten-buffers",
-        "lower-division", "sanitize",
+        "lower-division", "sanitize", "check-agreement", "check-overruns",
     ),
 }  # fmt: skip
 

@@ -19,9 +19,9 @@ from tilecore_webgpu.options import KIND, PORTABLE
 TILECORE_API = 1
 
 _PASSES = (
-    "sanitize", *CANONICAL_PASSES,
-    "find-roles", "webgpu-prepare", "privatize-fragments", "webgpu-bypass-staging", "webgpu-split-tiles",
-    "expand-operations", "split-by-alignment",
+    "sanitize", *CANONICAL_PASSES, "check-overruns",
+    "find-roles", "webgpu-prepare", "privatize-fragments", "check-agreement",
+    "webgpu-bypass-staging", "webgpu-split-tiles", "expand-operations", "split-by-alignment",
     "infer-layouts",
     "webgpu-prefetch", "webgpu-arrange-operands", "defer-reductions", "lower-reductions",
     "webgpu-place-memory", "place-barriers",

@@ -134,3 +134,57 @@ def test_the_roles_of_an_elif_share_no_local_either():
 
     result = after("find-roles", small(body, threads=96, length=96)).interpreted(1, 20).simulated(1, 20)
     assert len({alloc.buffer for alloc in result.find(ir.Alloc)}) == 3
+
+
+@pytest.mark.parametrize(
+    "stays",
+    [lambda t: t < 64, lambda t: t >= 96, lambda t: t == 5],
+    ids=["two warps", "the last warp", "one thread"],
+)
+def test_tile_operations_after_a_return_are_the_work_of_the_threads_that_stay(machine, stays):
+    def body(X, Y, n, t):
+        before, tile = T.alloc_fragment((256,), "int32"), T.alloc_shared((256,), "int32")
+        total = T.alloc_fragment((1,), "int32")
+        T.copy(X, before)
+        if not stays(t):
+            T.thread_return()
+        T.copy(before, tile)
+        T.sync_threads()
+        T.reduce_sum(tile, total, dim=0)
+        for i in T.Parallel(256):
+            Y[i] = tile[255 - i] + total[0]
+
+    x = np.arange(256, dtype="int32")
+    kernel = tilecore.compile(small(body, threads=128, length=256), [1], machine.target)
+    assert machine.get(kernel(machine.put(x), 0)).tolist() == (x[::-1] + x.sum()).tolist()
+
+
+def test_threads_may_return_in_turn_and_finish_their_own_work_first(machine):
+    def body(X, Y, n, t):
+        if n > 0:
+            T.thread_return()
+        if t >= 96:
+            Y[t + 96] = t
+            T.thread_return()
+        T.copy(X[0:96], Y[0:96])
+        if t < 32:
+            T.fill(Y[224:256], 7)
+            T.thread_return()
+        T.copy(X[96:192], Y[96:192])
+
+    x = np.arange(256, dtype="int32")
+    kernel = tilecore.compile(small(body, threads=128, length=256), [1], machine.target)
+    assert machine.get(kernel(machine.put(x), 0)).tolist() == [*range(192), *range(96, 128), *[7] * 32]
+
+
+def test_a_return_stays_if_only_narrower_roles_follow_it():
+    def body(X, Y, n, t):
+        if t >= 40:
+            T.thread_return()
+        X[t] = t
+        T.sync_threads()
+        if t < 32:
+            T.copy(X[8:40], Y[0:32])
+
+    result = after("find-roles", small(body, threads=128)).simulated()
+    assert len(result.find(ir.Jump)) == 1 and [role.count for role in result.find(ir.Threads)] == [32]

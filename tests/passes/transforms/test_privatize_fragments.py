@@ -1,5 +1,6 @@
 """privatize-fragments: a small fragment that only per-thread code computes with becomes each thread's own."""
 
+import numpy as np
 import pytest
 from pass_kit import after, small
 
@@ -55,3 +56,31 @@ def test_each_thread_gets_its_own(case):
 )
 def test_any_other_fragment_stays_the_blocks(case):
     assert scope(case) is ir.Scope.FRAGMENT
+
+
+@pytest.mark.parametrize("length", [1, 64, 65])
+def test_what_a_role_loads_reaches_the_blocks_tile_operations_at_any_size(machine, length):
+    def body(X, Y, n, t):
+        table = T.alloc_fragment((length,), "int32")
+        T.clear(table)
+        if t < 32:
+            T.copy(X[1 : 1 + length], table)
+        for i in T.Parallel(128):
+            Y[i] = table[length - 1]
+
+    kernel = machine.build(small(body, threads=128, length=128), [1])
+    assert machine.call(kernel, np.arange(128, dtype="int32"), 0).tolist() == [length] * 128
+
+
+def test_roles_that_each_load_and_read_a_fragment_keep_their_own(machine):
+    def body(X, Y, n, t):
+        own = T.alloc_fragment((1,), "int32")
+        if t < 64:
+            T.copy(X[1:2], own)
+            T.fill(Y[0:64], own[0])
+        else:
+            T.copy(X[2:3], own)
+            T.fill(Y[64:128], own[0])
+
+    kernel = machine.build(small(body, threads=128, length=128), [1])
+    assert machine.call(kernel, np.arange(128, dtype="int32"), 0).tolist() == [1] * 64 + [2] * 64

@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
+
 import attrs
 
-from tilecore.analysis import Definitions, Footprint, ThreadGroup, Uniformity, conjuncts, is_collective, orders_roles
+from tilecore.analysis import (
+    Definitions,
+    Footprint,
+    ThreadGroup,
+    Uniformity,
+    conjuncts,
+    is_collective,
+    may_return,
+    orders_roles,
+)
 from tilecore.context import PassContext, Phase
 from tilecore.errors import TileError
-from tilecore.ir import Body, Expr, If, Kernel, Launch, Stmt, Threads, Var, build, visit
+from tilecore.ir import Body, Expr, If, Jump, Kernel, Launch, Stmt, Threads, build, visit
+from tilecore_passes.analysis.agreement import for_each_thread
 from tilecore_passes.rewriting.role_locals import with_a_local_for_each_role
 
 __all__ = ["FindRoles"]
@@ -28,6 +40,7 @@ class FindRoles:
 def _with_roles(launch: Launch) -> Body:
     if launch.thread not in Footprint.of(launch.body).used:
         return launch.body
+    launch = attrs.evolve(launch, body=_without_early_returns(launch))
     # What differs between two roles may be the same within each, which shows only once they have been found.
     while True:
         body, undecided = _converted(launch)
@@ -40,6 +53,34 @@ def _with_roles(launch: Launch) -> Body:
                 undecided[0].loc,
             )
         launch = attrs.evolve(launch, body=body)
+
+
+def _without_early_returns(launch: Launch) -> Body:
+    """After `if thread >= 128: return`, the tile operations are the other threads' work. They go in an `else`."""
+    if not may_return(launch.body):
+        return launch.body
+    uniformity, names = Uniformity.of(launch), Definitions.of(launch.body)
+
+    def needs_every_thread(stmt: Stmt) -> bool:
+        is_role = isinstance(stmt, If) and uniformity.varies(stmt.condition)
+        return stmt.collective or (not is_role and any(map(needs_every_thread, itertools.chain(*visit.bodies(stmt)))))
+
+    def leaves_a_range(condition: Expr) -> bool:
+        leaves = for_each_thread(names.resolve(condition), launch.thread, ThreadGroup(0, launch.threads)) or ()
+        return [has_left for has_left, _ in itertools.groupby(leaves)].count(False) == 1
+
+    def to_the_end(body: Body) -> Body:
+        """Rewrite a body that nothing follows."""
+        last = max((at for at, stmt in enumerate(body) if needs_every_thread(stmt)), default=0)
+        if body and isinstance(body[-1], If):
+            body = (*body[:-1], visit.map_bodies(body[-1], to_the_end))
+        for at in reversed(range(last)):
+            match stmt := body[at]:
+                case If(condition, (*before, Jump("return")), ()) if leaves_a_range(condition):
+                    body = (*body[:at], attrs.evolve(stmt, then=tuple(before), otherwise=body[at + 1 :]))
+        return body
+
+    return to_the_end(launch.body)
 
 
 def _converted(launch: Launch) -> tuple[Body, list[Stmt]]:
@@ -66,12 +107,12 @@ def _converted(launch: Launch) -> tuple[Body, list[Stmt]]:
         if uniform:
             inner = attrs.evolve(stmt, condition=build.all_of(part for part in parts if part not in uniform))
             return (If(build.all_of(uniform), branches(inner, group), convert(visit.duplicate(stmt.otherwise), group)),)
-        taken = _threads_where(names.resolve(stmt.condition), launch.thread, group)
+        taken = for_each_thread(names.resolve(stmt.condition), launch.thread, group)
         if taken is None:
             return (per_thread(stmt),)
         roles: list[Stmt] = []
         for chosen, body in ((True, stmt.then), (False, stmt.otherwise)):
-            threads = [group.first + at for at, flag in enumerate(taken) if flag == chosen]
+            threads = [group.first + at for at, flag in enumerate(taken) if bool(flag) == chosen]
             if threads and body:
                 role = ThreadGroup(threads[0], len(threads))
                 if threads[-1] == role.first + role.size - 1:
@@ -85,14 +126,3 @@ def _converted(launch: Launch) -> tuple[Body, list[Stmt]]:
 
 def _is_role(stmt: If) -> bool:
     return is_collective(stmt) or any(map(orders_roles, visit.walk(stmt)))
-
-
-def _threads_where(condition: Expr, thread: Var, group: ThreadGroup) -> list[bool] | None:
-    if not condition.pure or not condition.free <= {thread}:
-        return None
-    import numpy as np
-
-    from tilecore.ir import semantics
-
-    taken = semantics.evaluate(condition, {thread: np.arange(group.first, group.first + group.size)})
-    return [bool(flag) for flag in np.broadcast_to(taken, group.size)]

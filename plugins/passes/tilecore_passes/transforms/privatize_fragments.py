@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import math
 
 import attrs
 
-from tilecore.analysis import Uniformity
+from tilecore.analysis import Footprint, ThreadGroup, Uniformity
 from tilecore.context import PassContext, Phase
 from tilecore.ir import Alloc, Body, Buffer, Copy, Fill, Kernel, Launch, Parallel, Scope, Stmt, Store, visit
 from tilecore_passes.rewriting.loops import serially
@@ -47,7 +48,7 @@ def _candidates(launch: Launch) -> list[Buffer]:
     if not fragments:
         return []
     uniformity = Uniformity.of(launch)
-    refused: set[Buffer] = set(launch.layouts)
+    refused: set[Buffer] = {*launch.layouts, *_handed_on(launch)}
     scalar: set[Buffer] = set()
 
     def scan(body: Body, in_loop: bool) -> None:
@@ -66,3 +67,28 @@ def _candidates(launch: Launch) -> list[Buffer]:
 
     scan(launch.body, False)
     return [b for b in fragments if b in scalar and b not in refused and math.prod(b.dims) <= SMALL_FRAGMENT]
+
+
+def _handed_on(launch: Launch) -> set[Buffer]:
+    """Buffers that only tile operations write, once in a role, and that a wider group's tile operation reads."""
+    writers: dict[Buffer | None, set[ThreadGroup]] = collections.defaultdict(set)
+    readers: dict[Buffer | None, set[ThreadGroup]] = collections.defaultdict(set)
+
+    def scan(body: Body, group: ThreadGroup) -> None:
+        for stmt in body:
+            if stmt.collective:
+                for users, roots in ((writers, Footprint.of(stmt).written), (readers, Footprint.of(stmt).read)):
+                    for root in roots:
+                        users[root].add(group)
+            else:
+                for inner in visit.bodies(stmt):
+                    scan(inner, group.inside(stmt))
+
+    scan(launch.body, ThreadGroup(0, launch.threads))
+    stored = {store.buffer.root for store in visit.find(launch.body, Store)}
+    return {
+        root
+        for root, roles in writers.items()
+        if root and root not in stored
+        if any(wider != role and wider.covers(role) for role in roles for wider in readers[root])
+    }
