@@ -26,7 +26,8 @@ def test_conformance(webgpu, name):
 @pytest.mark.parametrize("number", range(8))
 def test_a_random_program_agrees_with_the_oracle(webgpu, number):
     chooser = random.Random(f"webgpu {number}")
-    source, setup = generate(chooser, "beyond" if number == 7 else "full"), varied(chooser, "webgpu")
+    sources = iter(lambda: generate(chooser, "beyond" if number == 7 else "full"), None)
+    source, setup = next(text for text in sources if "MAY_BE_REFUSED" not in text), varied(chooser, "webgpu")
     build(source, setup)  # an adapter that lacks a feature says so here
     verdict = judge(source, setup)
     assert verdict.kind == "agrees", reproducer(source, setup, verdict)

@@ -1,10 +1,12 @@
 """Forms that ptxas has compiled wrongly. The generator avoids them, and a cubin that shows one is refused."""
 
+import functools
 import re
 import struct
 
 import numpy as np
 import pytest
+from gemm_programs import matmul
 from machines import Machine, ints, same
 
 import tilecore
@@ -148,3 +150,58 @@ def test_the_padding_of_an_fp8_operand_adds_nothing(dtype):
     a, b = ints((16, 16), dtype), ints((16, 32), dtype, seed=1)
     found = Machine("cuda").run(padded_fp8(dtype, T.alloc_fragment), a, b, out_idx=2)
     same(found, a.astype("float32") @ b[:, :16].astype("float32").T)
+
+
+def after_a_gemm(accumulator, narrow, use, *without, **options):
+    """A GEMM whose loop ends with a step in flight. Its result is rounded, and then `use`d element by element."""
+
+    @T.prim_func
+    def main(A: T.Tensor((64, 256), "float16"), B: T.Tensor((168, 256), "float16"), C: T.Tensor((64, 168), narrow)):
+        with T.Kernel(2, threads=128) as column:
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((96, 64), "float16")
+            c, rounded = T.alloc_fragment((64, 96), accumulator), T.alloc_fragment((64, 96), narrow)
+            T.clear(c)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(A[0, k * 64], a)
+                T.copy(B[column * 96, k * 64], b)
+                T.gemm(a, b, c, transpose_B=True)
+            T.copy(c, rounded)
+            for i, j in T.Parallel(64, 96):
+                if use != "every other" or j % 2 == 0:
+                    C[i, column * 96 + j] = T.max(rounded[i, j], 0) if use == "relu" else rounded[i, j]
+
+    configs = {f"tilecore.cuda.{key}": value for key, value in ({"disable_staged_stores": True} | options).items()}
+    pipeline = functools.reduce(tilecore.Pipeline.without, without, tilecore.Pipeline.default("cuda:sm_90a"))
+    return tilecore.compile(main, target="cuda:sm_90a", pass_configs=configs, pipeline=pipeline)
+
+
+#: The programs in which ptxas joins 16-bit operations, and how each then reads its accumulator.
+EARLY_READS = {
+    ("float32", "float16", "all", "pack-pairs"): r"to_f16\(copy_of\(",
+    ("float32", "bfloat16", "all", "pack-pairs"): r"to_bf16\(copy_of\(",
+    ("float32", "float16", "every other"): r"pack_f16\(copy_of\(\w+\), copy_of\(",
+    ("float16", "float16", "relu"): r"half_of_copy\(c_",
+}
+
+
+@pytest.mark.parametrize("case", EARLY_READS, ids=" ".join)
+def test_sixteen_bit_operations_read_a_copy_of_an_accumulator(case):
+    kernel = after_a_gemm(*case)
+    assert re.search(EARLY_READS[case], kernel.get_kernel_source())
+    assert not kernel.artifact.binary.resources.get("serialized_wgmma")
+
+
+def test_pairs_that_are_stored_whole_need_no_copy():
+    source = tilecore.compile(matmul(out="float16"), target="cuda:sm_90a").get_kernel_source()
+    assert "wgmma" in source and "pack_f16(" in source and "copy_of(" not in source
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", EARLY_READS, ids=" ".join)
+def test_an_accumulator_is_read_only_after_its_wait(case):
+    """With the watchdog's loops, ptxas would not notice that it had moved an operation."""
+    gpu, a, b = Machine("cuda"), ints((64, 256), "float16", -1, 2), ints((168, 256), "float16", -1, 2, seed=1)
+    found, expected = gpu.put(ints((64, 168), case[1], 0, 1)), a.astype("float32") @ b.astype("float32").T
+    after_a_gemm(*case, watchdog=True)(gpu.put(a), gpu.put(b), found)
+    expected[:, 1::2] *= case[2] != "every other"
+    assert (gpu.get(found).astype("float32") == (expected.clip(0) if case[2] == "relu" else expected)).all()

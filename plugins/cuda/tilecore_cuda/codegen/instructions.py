@@ -102,7 +102,9 @@ def write_instruction(out: Writer, stmt: Stmt) -> None:
             _matrix_move(out, stmt)
         case isa.PackPair(dst, low, high):
             dtype = dst.buffer.dtype
-            pair = call(f"pack_{CTYPES[dtype]}", *(convert(out.expr(x), x.dtype, FLOAT32) for x in (low, high)))
+            halves = [convert(out.expr(x), x.dtype, FLOAT32) for x in (low, high)]
+            halves = [call("copy_of", half) for half in halves] if out.early_reads.may_split(stmt) else halves
+            pair = call(f"pack_{CTYPES[dtype]}", *halves)
             out.line(f"{prefix('*', out.pointer(dst, f'u{2 * dtype.bits}'))} = {pair};")
         case isa.AtomicAddVector():
             _atomic_add_vector(out, stmt)

@@ -193,6 +193,16 @@ template <class Word, int BITS, class F> DEVICE Word atomic_update(u8* place, in
 // Blocks have one axis, but ptxas does not know that.
 DEVICE void end_basic_block() { if (blockDim.z > 1) __trap(); }
 
+// The same value, made by an instruction that ptxas keeps.
+DEVICE float copy_of(float x) { asm("add.rn.f32 %0, %0, 0f80000000;" : "+f"(x)); return x; }
+
+// An element, from a copy of its word that ptxas keeps.
+DEVICE u16 half_of_copy(const void* halves, int index) {
+  u32 word = ((const u32*)halves)[index >> 1];
+  asm("xor.b32 %0, %0, %1;" : "+r"(word) : "r"(blockDim.y - 1));
+  return word >> (index & 1) * 16;
+}
+
 // Some registers, which ptxas cannot tell to be constants.
 template <int N> struct alignas(4) Opaque {
   u32 words[N];

@@ -15,7 +15,8 @@ from tilecore.ir.dtypes import INT32, INT64
 from tilecore.ir.linear import Linear
 from tilecore.ir.simplify import Facts
 from tilecore_cuda import isa
-from tilecore_cuda.codegen.scalars import CTYPES, Arithmetic, literal, wrap
+from tilecore_cuda.analysis.early_reads import EarlyReads
+from tilecore_cuda.codegen.scalars import CTYPES, Arithmetic, convert, literal, wrap
 from tilecore_passes.printing import ATOM, Code, Names, Printer, call, coerce, infix, prefix, quote
 
 _LAZY = ("select", "and", "or")
@@ -58,6 +59,7 @@ class Writer(Printer):
         self.warp = Var("warp", INT32)
         #: The pure variables that depend on the thread's index, written in terms of it.
         self.by_thread: dict[Expr, Expr] = {}
+        self.early_reads = EarlyReads.of(launch)
         self._named: dict[Expr, Code] = {}
 
     def take_lines(self) -> list[str]:
@@ -109,6 +111,11 @@ class Writer(Printer):
                 return call("negate", self.expr(negated, wraps))
             case Op("max", (Const(0), x) | (x, Const(0))) if x.dtype == INT32 and self._is_clamped(x):
                 return call("at_least_zero", self.expr(x, wraps))
+            case Op(_, (x,), dtype) if self.early_reads.rounds(expr):
+                return convert(call("copy_of", self.expr(x)), x.dtype, dtype)
+            case Load(buffer, indices) if self.early_reads.reads_half(expr):
+                half = call("half_of_copy", self.start(buffer), self.index(position(buffer, indices)))
+                return coerce(CTYPES[buffer.dtype], half)
             case Op(name, args, dtype):
                 wraps = wraps or self._may_overflow_midway(expr)
                 inner = wraps and name not in _FORGIVING
