@@ -177,3 +177,11 @@ def test_a_row_that_is_loaded_before_a_reduction_and_used_after_it_is_not_delaye
     events = re.findall(r"\([XY]_ \+|end_basic_block|__syncthreads", text)
     x, y, end, barrier = "(X_ +", "(Y_ +", "end_basic_block", "__syncthreads"
     assert events == ([x, y, end, barrier] if is_early else [x, barrier, y])
+
+
+@pytest.mark.parametrize(("length", "is_rolled"), [(256, False), (512, True)])
+def test_loops_over_an_array_of_twice_a_threads_registers_stay_rolled(length, is_rolled):
+    x, held = tensor("X", 2 * length, "int32"), local("held", length, "int32")
+    load, store = loop(length, lambda i: [held.set(i, x[i])]), loop(length, lambda i: [x.set(i + length, held[i])])
+    text = codegen.generate(kernel([x], [load, store], threads=1), context()).text
+    assert re.findall(r"#pragma.*", text) == ["#pragma unroll 1" if is_rolled else "#pragma unroll"] * 2

@@ -26,6 +26,8 @@ _SHUFFLES = {"index": "__shfl_sync", "xor": "__shfl_xor_sync", "up": "__shfl_up_
 _VOTES = {"any": "__any_sync", "all": "__all_sync", "ballot": "__ballot_sync"}
 #: A variable of more nodes than this is not written out in terms of the thread's index.
 _LARGEST_INLINED = 64
+#: Twice the registers that a thread can have, and how many copies of a body are still unrolled over such an array.
+_SPILLING_BYTES, _MOST_SPILLING_COPIES = 2048, 64
 
 
 def unscoped_locals(body: Body) -> list[Buffer]:
@@ -70,6 +72,18 @@ def _certain_operands(stmt: Stmt) -> list[Expr]:
     guard = getattr(stmt, "guard", build.TRUE)
     operands = visit.operands(stmt)
     return operands if guard is build.TRUE else [expr for expr in operands if expr.pure or expr is guard]
+
+
+def _only_spills(loop: ir.For) -> bool:
+    """Whether a long unrolled loop works on an array far too large for registers. ptxas can take minutes over one."""
+
+    def copies(stmt: Stmt) -> int:
+        own = static(stmt.extent) if isinstance(stmt, ir.For) and stmt.kind is LoopKind.UNROLLED else 1
+        return (own or 1) * max(map(copies, itertools.chain(*visit.bodies(stmt))), default=1)
+
+    arrays = (root for root in Footprint.of(loop).touched if root and root.scope is Scope.LOCAL)
+    is_large = loop.kind is LoopKind.UNROLLED and any(array.nbytes >= _SPILLING_BYTES for array in arrays)
+    return is_large and copies(loop) > _MOST_SPILLING_COPIES
 
 
 def _is_lone_loader(role: ir.Threads) -> bool:
@@ -226,8 +240,9 @@ class Statements(Writer):
         extent = self.index(loop.extent)
         if not loop.extent.pure:
             extent = self.temporary(loop.extent.dtype, extent, "extent")
-        if loop.kind in _PRAGMAS:
-            self.line(_PRAGMAS[loop.kind])
+        kind = LoopKind.ROLLED if _only_spills(loop) and not self.early_reads.accumulators else loop.kind
+        if kind in _PRAGMAS:
+            self.line(_PRAGMAS[kind])
         counter = self.name(loop.var)
         return f"for ({CTYPES[loop.var.dtype]} {counter} = 0; {infix(Code(counter), '<', extent)}; ++{counter})"
 
