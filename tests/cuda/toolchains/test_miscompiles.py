@@ -87,9 +87,13 @@ def stepping(
         T.copy(mixed, Y)
 
 
-def steps_the_address_of_shared_memory(source):
+def built(source, form):
     flags = ["--gpu-architecture=sm_90a", "--device-as-default-execution-space", "--std=c++17"]
-    ptx = compile_unit(flags, Unit("kernel.cu", source), Form.PTX)[0].decode()
+    return compile_unit(flags, Unit("kernel.cu", source), form).contents
+
+
+def steps_the_address_of_shared_memory(source):
+    ptx = built(source, Form.PTX).decode()
     addresses = re.findall(r"cvta\.to\.shared\.u64\s+(%\w+)|mov\.u\d\d\s+(%\w+), \w*shared\w*;", ptx)
     held = {name for pair in addresses for name in pair if name}
     held |= {narrow for narrow, wide in re.findall(r"cvt\.u32\.u64\s+(%\w+), (%\w+);", ptx) if wide in held}
@@ -152,7 +156,7 @@ def test_the_padding_of_an_fp8_operand_adds_nothing(dtype):
     same(found, a.astype("float32") @ b[:, :16].astype("float32").T)
 
 
-def after_a_gemm(accumulator, narrow, use, *without, **options):
+def after_a_gemm(accumulator, narrow, use, *without):
     """A GEMM whose loop ends with a step in flight. Its result is rounded, and then `use`d element by element."""
 
     @T.prim_func
@@ -170,7 +174,7 @@ def after_a_gemm(accumulator, narrow, use, *without, **options):
                 if use != "every other" or j % 2 == 0:
                     C[i, column * 96 + j] = T.max(rounded[i, j], 0) if use == "relu" else rounded[i, j]
 
-    configs = {f"tilecore.cuda.{key}": value for key, value in ({"disable_staged_stores": True} | options).items()}
+    configs = {"tilecore.cuda.disable_staged_stores": True}
     pipeline = functools.reduce(tilecore.Pipeline.without, without, tilecore.Pipeline.default("cuda:sm_90a"))
     return tilecore.compile(main, target="cuda:sm_90a", pass_configs=configs, pipeline=pipeline)
 
@@ -199,9 +203,20 @@ def test_pairs_that_are_stored_whole_need_no_copy():
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", EARLY_READS, ids=" ".join)
 def test_an_accumulator_is_read_only_after_its_wait(case):
-    """With the watchdog's loops, ptxas would not notice that it had moved an operation."""
     gpu, a, b = Machine("cuda"), ints((64, 256), "float16", -1, 2), ints((168, 256), "float16", -1, 2, seed=1)
     found, expected = gpu.put(ints((64, 168), case[1], 0, 1)), a.astype("float32") @ b.astype("float32").T
-    after_a_gemm(*case, watchdog=True)(gpu.put(a), gpu.put(b), found)
+    after_a_gemm(*case)(gpu.put(a), gpu.put(b), found)
     expected[:, 1::2] *= case[2] != "every other"
     assert (gpu.get(found).astype("float32") == (expected.clip(0) if case[2] == "relu" else expected)).all()
+
+
+def test_the_watchdog_has_the_instruction_of_a_trap_without_its_dead_end():
+    def traps(source):
+        """Each `BPT`, without its predicate and its scheduling bits."""
+        found = instructions(built(source, Form.CUBIN))
+        return {(low & ~0xF000, high % 2**40) for low, high in found if low & 0xFFF == 0x95C}
+
+    watched = tilecore.compile(matmul(), target="cuda:sm_90a", pass_configs={"tilecore.cuda.watchdog": True})
+    source = watched.get_kernel_source()
+    assert not re.search(rb"\btrap;", built(source, Form.PTX))
+    assert len(traps(source)) == 1 and traps(source) == traps(source.replace("__brkpt()", "__trap()"))

@@ -273,13 +273,14 @@ DEVICE bool elect(u32 lanes) {
   return chosen;
 }
 
-// Traps after some seconds, where a wait that never ends would hang the device.
+// Traps after some seconds, where a wait that never ends would hang the device. `__brkpt` is the same instruction as
+// `__trap`, but no dead end to ptxas. Around those, it can leave a warp diverged at a later barrier.
 DEVICE void mbarrier_wait_or_trap(u32 barrier, u32 parity) {
   const i64 start = clock64();
   for (u32 done = 0; !done;) {
     asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                  : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
-    if (clock64() - start > 4000000000LL) __trap();
+    if (clock64() - start > 4000000000LL) __brkpt();
   }
 }
 
