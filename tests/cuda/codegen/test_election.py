@@ -1,4 +1,4 @@
-"""A lane that runs a loop of TMA loads by itself elects itself, so that ptxas knows it to be alone."""
+"""A lane that gathers pages by TMA by itself elects itself, so that ptxas knows it to be alone."""
 
 import re
 
@@ -60,9 +60,22 @@ def test_the_elected_lane_is_the_one_that_the_program_chose(hopper, case):
     assert_array_equal(hopper.get(kernel(hopper.put(x), hopper.put(table))), x.reshape(8, 8, 32)[table[:PAGES]])
 
 
+def paged_matmul(first_column):
+    def before(s):
+        g, h = (T.alloc_shared((64, 32), "float16") for _ in "gh")
+        for k in T.Pipelined(3, num_stages=2):
+            column = first_column(s, k) * 32
+            T.copy(s.A[0, column], g)
+            T.copy(s.B[0, column], h)
+            T.gemm(g, h, s.c, transpose_B=True)
+
+    return matmul(64, 64, 256, before=before)
+
+
 @pytest.mark.parametrize(("arch", "expected"), [("sm_90a", [1]), ("sm_120", [1]), ("sm_80", [])])
-def test_a_generated_producer_is_elected_once_and_its_stores_never(arch, expected):
-    assert masks(matmul(K=256), f"cuda:{arch}") == expected
+def test_a_generated_producer_is_elected_only_if_it_reads_a_table(arch, expected):
+    assert masks(paged_matmul(lambda s, k: s.Flags[k]), f"cuda:{arch}") == expected
+    assert masks(paged_matmul(lambda s, k: k), f"cuda:{arch}") == []
 
 
 def test_there_is_no_election_in_every_iteration():
@@ -71,7 +84,7 @@ def test_there_is_no_election_in_every_iteration():
     def before(s):
         g, h = (T.alloc_shared((64, 32), "float16") for _ in "gh")
         for k in T.Pipelined(3, num_stages=2):
-            T.copy(s.B[0, k * 32], h)
+            T.copy(s.B[0, s.Flags[k] * 32], h)
             for i, j in T.Parallel(64, 32):
                 g[i, j] = s.A[s.Flags[i] % 64, k * 32 + j]
             T.gemm(g, h, s.c, transpose_B=True)

@@ -86,16 +86,20 @@ def _only_spills(loop: ir.For) -> bool:
     return is_large and copies(loop) > _MOST_SPILLING_COPIES
 
 
-def _is_lone_loader(role: ir.Threads) -> bool:
-    """Whether a role is one thread that runs a loop of TMA loads, as most producers are. It then elects itself.
+def _gathers_alone(role: ir.Threads) -> bool:
+    """Whether a role is one thread with a loop of TMA loads whose coordinates it reads from memory. It elects itself.
 
     TMA takes its operands from the warp's uniform registers. Unless ptxas knows that one lane is running alone, it puts
     each such instruction in a loop over the lanes, and moves no load past that. It does not learn so from
     `thread == 256`, but it does from `elect.sync`, which always chooses the lane of a mask that has only one.
-    An election in every iteration, or ahead of a store, measures slower than none.
+    Other producers gain little by it, and some lose. So does an election in every iteration, or ahead of a store.
     """
-    loops = (stmt for stmt in visit.walk(role) if isinstance(stmt, ir.For | ir.While))
-    return role.count == 1 and any(visit.find(loop, isa.TmaLoad) for loop in loops)
+    loops = [stmt for stmt in visit.walk(role) if isinstance(stmt, ir.For | ir.While)] if role.count == 1 else []
+    read: set[ir.Var] = set()
+    for let in visit.find(loops, ir.Let):
+        if not let.value.pure or let.value.free & read:
+            read.add(let.var)
+    return any(not at.pure or at.free & read for load in visit.find(loops, isa.TmaLoad) for at in load.coordinates)
 
 
 class Statements(Writer):
@@ -257,7 +261,7 @@ class Statements(Writer):
         bounds += [build.lt(index, end // unit)] if end < total else []
         condition = build.eq(index, stmt.first // unit) if stmt.count == unit else build.all_of(bounds)
         test = self.expr(condition)
-        if _is_lone_loader(stmt):
+        if _gathers_alone(stmt):
             test = infix(test, "&&", call("elect", Code(f"{1 << stmt.first % ir.WARP}u")))
         head = f"{'else ' if taken else ''}if ({test})"
         if taken | mine == (1 << total) - 1:
