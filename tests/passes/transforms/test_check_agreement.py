@@ -246,3 +246,24 @@ def test_without_the_pass_a_program_compiles_unchecked():
         warnings.simplefilter("error")
         tilecore.compile(program(after_a_break), target="cpu", pipeline=pipeline)(x, y, 1)
     assert y[:64].tolist() == x[:64].tolist()
+
+
+@pytest.mark.parametrize("way", ["by index", "by a scalar", "in a loop"])
+def test_a_fragment_is_whole_after_the_threads_that_hold_it_have_returned(machine, way):
+    def body(X, Y, n, t):
+        held = T.alloc_fragment((128,), "int32")
+        T.copy(X, held)
+        Y[t] = held[127 - t]
+        for i in T.Parallel(128):
+            held[i] += 1000
+        if way == "in a loop":
+            for k in T.serial(n):
+                if t == 64 + k:
+                    T.thread_return()
+        elif t >= (64 if way == "by index" else n):
+            T.thread_return()
+        Y[t] = held[t + 64]
+
+    x = np.arange(128, dtype="int32")
+    found = machine.call(machine.build(small(body, threads=128, length=128), [1]), x, 64)
+    assert found.tolist() == [*range(1064, 1128), *range(63, -1, -1)]

@@ -188,3 +188,19 @@ def test_a_return_stays_if_only_narrower_roles_follow_it():
 
     result = after("find-roles", small(body, threads=128)).simulated()
     assert len(result.find(ir.Jump)) == 1 and [role.count for role in result.find(ir.Threads)] == [32]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_continue_after_a_loops_tile_operations_costs_them_no_barrier(machine):
+    def body(X, Y, n, t):
+        tile = T.alloc_shared((128,), "int32")
+        for k in T.serial(n):
+            T.copy(X[k * 128], tile)
+            if t >= 20:
+                continue
+            Y[k * 128 + t] = tile[127 - t]
+
+    x = np.arange(256, dtype="int32")
+    y = machine.put(np.zeros(256, "int32"))
+    machine.build(small(body, threads=128, length=256), [])(machine.put(x), y, 2)
+    assert machine.get(y).tolist() == [*range(127, 107, -1), *[0] * 108, *range(255, 235, -1), *[0] * 108]

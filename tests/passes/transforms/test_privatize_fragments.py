@@ -84,3 +84,18 @@ def test_roles_that_each_load_and_read_a_fragment_keep_their_own(machine):
 
     kernel = machine.build(small(body, threads=128, length=128), [1])
     assert machine.call(kernel, np.arange(128, dtype="int32"), 0).tolist() == [1] * 64 + [2] * 64
+
+
+def test_what_one_role_loads_and_only_another_reads_is_one_tile(machine):
+    def body(X, Y, n, t):
+        table = T.alloc_fragment((4,), "int32")
+        T.clear(table)
+        if t < 64:
+            T.copy(X[1:5], table)
+        T.sync_threads()
+        if t >= 64:
+            for i in T.Parallel(128):
+                Y[i] = table[2]
+
+    kernel = machine.build(small(body, threads=128, length=128), [1])
+    assert machine.call(kernel, np.arange(128, dtype="int32"), 0).tolist() == [3] * 128

@@ -16,7 +16,7 @@ from tilecore.analysis import Definitions, Footprint, ThreadGroup, Uniformity, c
 from tilecore.ir import Body, Expr, For, If, Jump, Launch, Parallel, Stmt, Threads, Var, While, build, static, visit
 from tilecore.ir.linear import Linear
 
-__all__ = ["Disagreement", "disagreements", "for_each_thread"]
+__all__ = ["Disagreement", "disagreements", "for_each_thread", "some_threads_jump"]
 
 
 class Disagreement(NamedTuple):
@@ -59,6 +59,19 @@ def disagreements(launch: Launch) -> Iterator[Disagreement]:
                 yield found._replace(is_certain=search.always_differs(found.value, group))
 
 
+def some_threads_jump(launch: Launch) -> bool:
+    """Whether a jump may take some threads past statements that stand among tile operations, and leave others there."""
+    if not visit.find(launch.body, Jump):
+        return False
+    search = _Search(launch)
+    nested = (body for stmt in visit.walk(launch.body) if _holds_tile_operations(stmt) for body in visit.bodies(stmt))
+    return any(jump for body in (launch.body, *nested) for jump in search.jumps(body, build.TRUE))
+
+
+def _holds_tile_operations(stmt: Stmt) -> bool:
+    return not isinstance(stmt, Parallel) and is_collective(stmt)
+
+
 def _as_seen_by(group: ThreadGroup, launch: Launch) -> Launch:
     """The launch without the code that a group never runs, and with constants for what its threads' indices settle."""
 
@@ -92,7 +105,7 @@ class _Search:
                 yield group, Disagreement(stmt, *divergence)
             elif stmt.collective and not stmt.sees_threads:
                 yield from ((group, Disagreement(stmt, stmt, value)) for value in self.varying_operands(stmt))
-            if not isinstance(stmt, Parallel) and is_collective(stmt):
+            if _holds_tile_operations(stmt):
                 inside = divergence or (self.between_iterations(stmt) if isinstance(stmt, For | While) else None)
                 for inner in visit.bodies(stmt):
                     yield from self.within(inner, group.inside(stmt), inside)

@@ -45,6 +45,7 @@ from tilecore.ir import (
     build,
     visit,
 )
+from tilecore_passes.analysis.agreement import some_threads_jump
 from tilecore_passes.layouts.construction import replicated
 from tilecore_passes.layouts.demands import meet_demands, temporary
 from tilecore_passes.layouts.parallel_loops import ParallelLoop, parallel_loops
@@ -142,6 +143,8 @@ class _Repair:
     #: The copies in shared memory that were made ahead of the loops around the present statement.
     hoisted: dict[Buffer, Buffer] = attrs.Factory(dict)
     uniformity: Uniformity = attrs.Factory(lambda self: Uniformity.of(self.launch), takes_self=True)
+    #: Whether per-thread code may follow a jump of other threads, which would then not copy their elements for it.
+    lacks_threads: bool = attrs.Factory(lambda self: some_threads_jump(self.launch), takes_self=True)
 
     def rule(self, stmt: Stmt, site: Site) -> Body | None:
         if isinstance(stmt, Alloc):
@@ -153,9 +156,9 @@ class _Repair:
             missing = [root for root in _fragments(loop) if root not in self.held]
             return self._staged(attrs.evolve(loop, layout=layout), conflicts + missing, site.group)
         if not is_collective(stmt):
-            return self._staged(
-                stmt, [r for r in _fragments(stmt) if not self._serves(r, stmt, site.group)], site.group
-            )
+            remote = [root for root in _fragments(stmt) if not self._serves(root, stmt, site.group)]
+            self.evicted += remote if self.lacks_threads else []
+            return self._staged(stmt, remote, site.group)
         # What is left of a tile operation, or of control flow around one, is the scalars that it reads first.
         reads = [load.buffer for load in visit.loads(visit.operands(stmt)) if load.buffer.scope is Scope.FRAGMENT]
         remote = [root for root in reads if not self._is_everywhere(root, site.group)]

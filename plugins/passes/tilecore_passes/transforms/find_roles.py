@@ -18,7 +18,7 @@ from tilecore.analysis import (
 )
 from tilecore.context import PassContext, Phase
 from tilecore.errors import TileError
-from tilecore.ir import Body, Expr, If, Jump, Kernel, Launch, Stmt, Threads, build, visit
+from tilecore.ir import Body, Expr, For, If, Jump, Kernel, Launch, Stmt, Threads, While, build, visit
 from tilecore_passes.analysis.agreement import for_each_thread
 from tilecore_passes.rewriting.role_locals import with_a_local_for_each_role
 
@@ -41,6 +41,7 @@ def _with_roles(launch: Launch) -> Body:
     if launch.thread not in Footprint.of(launch.body).used:
         return launch.body
     launch = attrs.evolve(launch, body=_without_early_returns(launch))
+    launch = attrs.evolve(launch, body=_without_continues(launch))
     # What differs between two roles may be the same within each, which shows only once they have been found.
     while True:
         body, undecided = _converted(launch)
@@ -81,6 +82,27 @@ def _without_early_returns(launch: Launch) -> Body:
         return body
 
     return to_the_end(launch.body)
+
+
+def _without_continues(launch: Launch) -> Body:
+    """What follows `if thread >= 20: continue` goes in an `else`, so that the loop's tile operations get barriers."""
+    if not visit.find(launch.body, Jump):
+        return launch.body
+    varies = Uniformity.of(launch).varies
+
+    def rule(loop: Stmt) -> Stmt | None:
+        if not isinstance(loop, For | While) or not is_collective(loop):
+            return None
+        body = loop.body
+        for at in reversed(range(len(body))):
+            if is_collective(stmt := body[at]) or any(each.synchronizes for each in visit.walk(stmt)):
+                break
+            match stmt:
+                case If(condition, (*before, Jump("continue")), ()) if varies(condition):
+                    body = (*body[:at], attrs.evolve(stmt, then=tuple(before), otherwise=body[at + 1 :]))
+        return None if body is loop.body else attrs.evolve(loop, body=body)
+
+    return visit.rewrite(launch.body, rule)
 
 
 def _converted(launch: Launch) -> tuple[Body, list[Stmt]]:

@@ -70,25 +70,31 @@ def _candidates(launch: Launch) -> list[Buffer]:
 
 
 def _handed_on(launch: Launch) -> set[Buffer]:
-    """Buffers that only tile operations write, once in a role, and that a wider group's tile operation reads."""
+    """Buffers that only tile operations write, once in a role, for other threads to read.
+
+    That is so if a wider group's tile operation reads one, or if none of the role's own threads ever does.
+    """
     writers: dict[Buffer | None, set[ThreadGroup]] = collections.defaultdict(set)
-    readers: dict[Buffer | None, set[ThreadGroup]] = collections.defaultdict(set)
+    readers: dict[Buffer | None, set[tuple[ThreadGroup, bool]]] = collections.defaultdict(set)
 
     def scan(body: Body, group: ThreadGroup) -> None:
         for stmt in body:
-            if stmt.collective:
-                for users, roots in ((writers, Footprint.of(stmt).written), (readers, Footprint.of(stmt).read)):
-                    for root in roots:
-                        users[root].add(group)
-            else:
-                for inner in visit.bodies(stmt):
-                    scan(inner, group.inside(stmt))
+            uses = Footprint.of(stmt) if stmt.collective else Footprint.own(stmt)
+            for root in uses.written:
+                writers[root].add(group)
+            for root in uses.read:
+                readers[root].add((group, stmt.collective))
+            for inner in () if stmt.collective else visit.bodies(stmt):
+                scan(inner, group.inside(stmt))
+
+    def is_for_others(role: ThreadGroup, reads: set[tuple[ThreadGroup, bool]]) -> bool:
+        is_apart = all(role.first + role.size <= g.first or g.first + g.size <= role.first for g, _ in reads)
+        return is_apart or any(is_tile and wider != role and wider.covers(role) for wider, is_tile in reads)
 
     scan(launch.body, ThreadGroup(0, launch.threads))
     stored = {store.buffer.root for store in visit.find(launch.body, Store)}
     return {
         root
-        for root, roles in writers.items()
-        if root and root not in stored
-        if any(wider != role and wider.covers(role) for role in roles for wider in readers[root])
+        for root, reads in readers.items()
+        if root and root not in stored and any(is_for_others(role, reads) for role in writers[root])
     }
