@@ -12,7 +12,7 @@ from .trial import Verdict, judge
 def _serve(connection):
     os.environ.setdefault("TILECORE_VERIFY", "1")
     tilecore.disable_cache()
-    gc.set_threshold(50_000, 20, 20)
+    gc.set_threshold(5_000, 20, 20)
     while True:
         try:
             question = connection.recv()

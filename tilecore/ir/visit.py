@@ -110,18 +110,18 @@ def operands(stmt: Stmt) -> list[Expr]:
     return [leaf for leaf in _own_leaves(stmt) if isinstance(leaf, Expr)]
 
 
+def _gather(expr: Expr, within: Callable[[Expr], bool], seen: dict[Expr, None]) -> None:
+    if expr not in seen and within(expr):
+        for operand in expr.operands:
+            _gather(operand, within, seen)
+        seen[expr] = None
+
+
 def subexpressions(roots: Iterable[Expr], within: Callable[[Expr], bool] = lambda _: True) -> list[Expr]:
     """Each distinct expression under `roots`, operands first, passing over any that fail `within`."""
     seen: dict[Expr, None] = {}
-
-    def visit(expr: Expr) -> None:
-        if expr not in seen and within(expr):
-            for operand in expr.operands:
-                visit(operand)
-            seen[expr] = None
-
     for root in roots:
-        visit(root)
+        _gather(root, within, seen)
     return list(seen)
 
 
@@ -199,17 +199,33 @@ def with_operands(expr: Expr, args: tuple[Expr, ...]) -> Expr:
     return type(expr)(expr.buffer, args)
 
 
+_Leaf = Callable[[Any], Any]
+
+
+class _Once(dict[Any, Any]):
+    """Maps each leaf once. `step` takes a leaf, and this mapping for the leaves within it.
+
+    A nested function that calls itself would be a reference cycle, and a compile makes thousands of these.
+    """
+
+    def __init__(self, step: Callable[[Any, _Leaf], Any]) -> None:
+        self.step = step
+
+    def __missing__(self, old: Any) -> Any:
+        new = self[old] = self.step(old, self.__getitem__)
+        return new
+
+
 def rewrite_exprs(node: T, rule: Callable[[Expr], Expr | None]) -> T:
     """Rewrite every expression in any IR value, operands first. The rule returns None to decline."""
 
-    @functools.cache
-    def leaf(old: Any) -> Any:
+    def step(old: Any, leaf: _Leaf) -> Any:
         if isinstance(old, Buffer):
             return old
         new = with_operands(old, tuple(map(leaf, old.operands)))
         return rule(new) or new
 
-    result: T = _map_parts(node, leaf, deep=True)
+    result: T = _map_parts(node, _Once(step).__getitem__, deep=True)
     return result
 
 
@@ -217,8 +233,7 @@ def substitute(node: T, replacements: Mapping[Any, Any]) -> T:
     """Replace uses of expressions by expressions, and of buffers by buffers, in any IR value."""
     only_vars = all(isinstance(key, Var) for key in replacements)
 
-    @functools.cache
-    def leaf(old: Any) -> Any:
+    def step(old: Any, leaf: _Leaf) -> Any:
         if old in replacements:
             return replacements[old]
         if isinstance(old, Buffer) or (only_vars and old.free.isdisjoint(replacements)):
@@ -228,7 +243,7 @@ def substitute(node: T, replacements: Mapping[Any, Any]) -> T:
             return type(old)(leaf(old.buffer), args)
         return with_operands(old, args)
 
-    result: T = _map_parts(node, leaf, deep=True) if replacements else node
+    result: T = _map_parts(node, _Once(step).__getitem__, deep=True) if replacements else node
     return result
 
 
@@ -245,17 +260,17 @@ def map_bodies(stmt: S, change: Callable[[Body], Iterable[Stmt]]) -> S:
     return attrs.evolve(stmt, **changed) if changed else stmt
 
 
+def _located(stmt: Stmt, like: Stmt) -> Stmt:
+    if stmt.loc is not None or like.loc is None:
+        return stmt
+    return attrs.evolve(map_bodies(stmt, lambda body: (_located(inner, like) for inner in body)), loc=like.loc)
+
+
 def as_body(replacement: Replacement, old: Stmt) -> Body:
     """What a rule's answer puts in the place of `old`. Statements with no location take that of `old`."""
     if replacement is None:
         return (old,)
-
-    def locate(stmt: Stmt) -> Stmt:
-        if stmt.loc is not None or old.loc is None:
-            return stmt
-        return attrs.evolve(map_bodies(stmt, lambda body: map(locate, body)), loc=old.loc)
-
-    return tuple(map(locate, (replacement,) if isinstance(replacement, Stmt) else replacement))
+    return tuple(_located(new, old) for new in ((replacement,) if isinstance(replacement, Stmt) else replacement))
 
 
 def rewrite(body: Body, rule: Rule) -> Body:
