@@ -59,6 +59,9 @@ class ThreadGroup(NamedTuple):
     def covers(self, other: ThreadGroup) -> bool:
         return self.first <= other.first and other.first + other.size <= self.first + self.size
 
+    def overlaps(self, other: ThreadGroup) -> bool:
+        return self.first < other.first + other.size and other.first < self.first + self.size
+
     def includes(self, thread: Var) -> Expr:
         return build.all_of([build.le(self.first, thread), build.lt(thread, self.first + self.size)])
 

@@ -90,6 +90,7 @@ def test_thread_groups_agree_with_sets_of_threads():
     for group, threads in groups.items():
         assert {t for t in range(8) if evaluate(group.includes(THREAD), {THREAD: t})} == threads
         assert all(group.covers(other) == (theirs <= threads) for other, theirs in groups.items())
+        assert all(group.overlaps(other) == bool(theirs & threads) for other, theirs in groups.items())
 
 
 def test_a_branch_whose_arms_are_one_body_tells_it_nothing():

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 import attrs
 
 from tilecore import ir
-from tilecore.analysis import Uniformity
+from tilecore.analysis import ThreadGroup, Uniformity
 from tilecore.errors import UnsupportedError
 from tilecore.ir import Body, Buffer, DType, Expr, If, Launch, Load, Scope, Stmt, Sync, Threads, Var, build, visit
 from tilecore.ir.dtypes import BOOL, INT32
@@ -82,8 +82,8 @@ def _roles(body: Body) -> tuple[Body, list[Threads]]:
 
 
 def _are_apart(roles: list[Threads]) -> bool:
-    ranges = sorted((role.first, role.first + role.count) for role in roles)
-    return all(end <= start for (_, end), (start, _) in itertools.pairwise(ranges))
+    groups = [ThreadGroup(role.first, role.count) for role in roles]
+    return not any(a.overlaps(b) for a, b in itertools.combinations(groups, 2))
 
 
 def _waits(code: Stmt | Body, role: Threads, launch: Launch) -> list[Sync]:

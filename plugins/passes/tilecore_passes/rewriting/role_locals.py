@@ -55,4 +55,4 @@ def _is_role(stmt: Stmt) -> TypeGuard[Threads]:
 
 
 def _are_apart(groups: list[ThreadGroup]) -> bool:
-    return all(a.first + a.size <= b.first for a, b in itertools.pairwise(sorted(groups)))
+    return not any(a.overlaps(b) for a, b in itertools.combinations(groups, 2))

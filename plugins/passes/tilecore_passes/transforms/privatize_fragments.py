@@ -88,7 +88,7 @@ def _handed_on(launch: Launch) -> set[Buffer]:
                 scan(inner, group.inside(stmt))
 
     def is_for_others(role: ThreadGroup, reads: set[tuple[ThreadGroup, bool]]) -> bool:
-        is_apart = all(role.first + role.size <= g.first or g.first + g.size <= role.first for g, _ in reads)
+        is_apart = not any(role.overlaps(group) for group, _ in reads)
         return is_apart or any(is_tile and wider != role and wider.covers(role) for wider, is_tile in reads)
 
     scan(launch.body, ThreadGroup(0, launch.threads))
