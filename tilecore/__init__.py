@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from tilecore.pipeline import Pipeline
     from tilecore.tuning import autotune
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 __all__ = [
     "Artifact", "Binary", "CompiledKernel", "Option", "PassConfigKey", "PassContext", "Phase", "Pipeline",
     "Signature", "Source", "Target", "TargetKind", "TileError", "autotune", "cdiv", "compile", "disable_cache",

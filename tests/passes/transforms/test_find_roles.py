@@ -204,3 +204,19 @@ def test_a_continue_after_a_loops_tile_operations_costs_them_no_barrier(machine)
     y = machine.put(np.zeros(256, "int32"))
     machine.build(small(body, threads=128, length=256), [])(machine.put(x), y, 2)
     assert machine.get(y).tolist() == [*range(127, 107, -1), *[0] * 108, *range(255, 235, -1), *[0] * 108]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_continue_costs_no_barrier_in_a_loop_that_hands_values_from_thread_to_thread(machine):
+    def body(X, Y, n, t):
+        chain = T.alloc_shared((64,), "int32")
+        T.copy(X, chain)
+        for step in T.serial(1, n):
+            if t != step:
+                continue
+            chain[t] = chain[t - 1] + 2
+        T.copy(chain, Y)
+
+    y = machine.put(np.zeros(64, "int32"))
+    machine.build(small(body, threads=64), [])(machine.put(np.arange(64, dtype="int32")), y, 40)
+    assert machine.get(y).tolist() == [*range(0, 80, 2), *range(40, 64)]

@@ -349,3 +349,65 @@ def test_a_divergent_branch_is_split_where_no_role_can_still_be_waiting(with_rol
     x, y = np.arange(64, dtype="int32"), np.zeros(64, "int32")
     tilecore.compile(small(body, threads=64), target="cuda-sim:sm_90a")(x, y, 3)
     np.testing.assert_array_equal(y, np.where(x < 60, (x + 1) % 5 + 1 + x, x))
+
+
+@T.macro
+def rotate(ring, t):
+    following = ring[(t + 1) % 128]
+    ring[t % 128] = following
+
+
+def counted_at_the_role(X, ring, t):
+    with T.ws(1):
+        for _ in T.serial(X[t // 128]):
+            rotate(ring, t)
+
+
+def counted_before_the_role(X, ring, t):
+    count = X[t // 128]
+    with T.ws(1):
+        for _ in T.serial(count):
+            rotate(ring, t)
+
+
+def counted_down(X, ring, t):
+    left = T.alloc_var("int32")
+    left = X[t // 128]
+    with T.ws(1):
+        while left > 0:
+            rotate(ring, t)
+            left -= 1
+
+
+def counted_by_each_warp(X, ring, t):
+    with T.ws(1):
+        for _ in T.serial(X[t // 32]):
+            rotate(ring, t)
+
+
+def rotation(steps):
+    macro = T.macro(steps)
+
+    def body(X, Y, n, t):
+        ring = T.alloc_shared((128,), "int32")
+        T.copy(Y, ring)
+        macro(X, ring, t)
+        T.copy(ring, Y)
+
+    return small(body, threads=256, length=128)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("steps", [counted_at_the_role, counted_before_the_role, counted_down])
+def test_a_loop_whose_count_differs_only_between_roles_gets_its_barriers(machine, steps):
+    x, y = np.arange(2, 130, dtype="int32"), machine.put(np.arange(128, dtype="int32"))
+    machine.build(rotation(steps), [])(machine.put(x), y, 0)
+    assert machine.get(y).tolist() == [*range(3, 128), 0, 1, 2]
+
+
+def test_a_loop_whose_count_differs_within_a_role_gets_a_warning_and_no_barrier():
+    kernel = tilecore.lower(rotation(counted_by_each_warp), "cuda:sm_90a", until="place-barriers")
+    (role,) = visit.find(kernel.launches[0].body, ir.Threads)
+    (loop,) = visit.find(role, ir.For)
+    assert not visit.find(loop, ir.Sync)
+    assert any(note.is_warning and "no barrier can stand" in note.message for note in kernel.notes)

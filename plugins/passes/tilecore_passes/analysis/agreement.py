@@ -7,6 +7,7 @@ launch as that role's threads see it, where `tx // 64` is a constant.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from tilecore.analysis import Definitions, Footprint, ThreadGroup, Uniformity, c
 from tilecore.ir import Body, Expr, For, If, Jump, Launch, Parallel, Stmt, Threads, Var, While, build, static, visit
 from tilecore.ir.linear import Linear
 
-__all__ = ["Disagreement", "disagreements", "for_each_thread", "some_threads_jump"]
+__all__ = ["Disagreement", "RoleView", "disagreements", "for_each_thread", "some_threads_jump"]
 
 
 class Disagreement(NamedTuple):
@@ -49,11 +50,43 @@ def for_each_thread(expr: Expr, thread: Var, group: ThreadGroup) -> list[int | f
     return list(np.broadcast_to(values, group.size).tolist())
 
 
+class RoleView:
+    """A launch without the code that a group never runs, and with constants for what its threads' indices settle."""
+
+    def __init__(self, launch: Launch, group: ThreadGroup) -> None:
+        self._group, self._thread, self._names = group, launch.thread, Definitions.of(launch.body)
+        self.launch = attrs.evolve(launch, body=visit.rewrite(self._settled(launch.body), self._reached))
+
+    @functools.cached_property
+    def _uniformity(self) -> Uniformity:
+        return Uniformity.of(self.launch)
+
+    def diverges(self, stmt: Stmt) -> bool:
+        """Whether the group's threads may run the bodies of a statement of the launch differently."""
+        return any(map(self._uniformity.diverges, self._settled((stmt,))))
+
+    def _settled(self, body: Body) -> Body:
+        def constant(expr: Expr) -> Expr | None:
+            is_exact = expr.dtype.is_integer or expr.dtype == "bool"
+            values = for_each_thread(expr, self._thread, self._group) if is_exact and expr.free else None
+            return build.const(values[0], expr.dtype) if values and len({*values}) == 1 else None
+
+        return visit.rewrite_exprs(self._names.resolve(body), constant)
+
+    def _reached(self, stmt: Stmt) -> Body | None:
+        if isinstance(stmt, If) and (is_taken := static(stmt.condition)) is not None:
+            return stmt.then if is_taken else stmt.otherwise
+        if not isinstance(stmt, Threads):
+            return None
+        role = self._group.inside(stmt)
+        return stmt.body if role.covers(self._group) else None if role.overlaps(self._group) else ()
+
+
 def disagreements(launch: Launch) -> Iterator[Disagreement]:
     """Those of a launch whose roles have been found."""
     suspects = _Search(launch).within(launch.body, ThreadGroup(0, launch.threads), None)
     for group in dict.fromkeys(group for group, _ in suspects):
-        search = _Search(seen := _as_seen_by(group, launch))
+        search = _Search(seen := RoleView(launch, group).launch)
         for where, found in search.within(seen.body, group, None):
             if where == group:
                 yield found._replace(is_certain=search.always_differs(found.value, group))
@@ -70,26 +103,6 @@ def some_threads_jump(launch: Launch) -> bool:
 
 def _holds_tile_operations(stmt: Stmt) -> bool:
     return not isinstance(stmt, Parallel) and is_collective(stmt)
-
-
-def _as_seen_by(group: ThreadGroup, launch: Launch) -> Launch:
-    """The launch without the code that a group never runs, and with constants for what its threads' indices settle."""
-
-    def settled(expr: Expr) -> Expr | None:
-        is_exact = expr.dtype.is_integer or expr.dtype == "bool"
-        values = for_each_thread(expr, launch.thread, group) if is_exact and expr.free else None
-        return build.const(values[0], expr.dtype) if values and len({*values}) == 1 else None
-
-    def reached(stmt: Stmt) -> Body | None:
-        if isinstance(stmt, If) and (is_taken := static(stmt.condition)) is not None:
-            return stmt.then if is_taken else stmt.otherwise
-        if not isinstance(stmt, Threads):
-            return None
-        is_apart = stmt.first + stmt.count <= group.first or group.first + group.size <= stmt.first
-        return () if is_apart else stmt.body if ThreadGroup(stmt.first, stmt.count).covers(group) else None
-
-    body = visit.rewrite_exprs(Definitions.of(launch.body).resolve(launch.body), settled)
-    return attrs.evolve(launch, body=visit.rewrite(body, reached))
 
 
 class _Search:

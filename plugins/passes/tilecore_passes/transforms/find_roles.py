@@ -18,7 +18,7 @@ from tilecore.analysis import (
 )
 from tilecore.context import PassContext, Phase
 from tilecore.errors import TileError
-from tilecore.ir import Body, Expr, For, If, Jump, Kernel, Launch, Stmt, Threads, While, build, visit
+from tilecore.ir import Body, Expr, For, If, Jump, Kernel, Launch, Scope, Stmt, Threads, While, build, visit
 from tilecore_passes.analysis.agreement import for_each_thread
 from tilecore_passes.rewriting.role_locals import with_a_local_for_each_role
 
@@ -85,13 +85,13 @@ def _without_early_returns(launch: Launch) -> Body:
 
 
 def _without_continues(launch: Launch) -> Body:
-    """What follows `if thread >= 20: continue` goes in an `else`, so that the loop's tile operations get barriers."""
+    """What follows `if thread >= 20: continue` goes in an `else`, so that the loop can have barriers."""
     if not visit.find(launch.body, Jump):
         return launch.body
     varies = Uniformity.of(launch).varies
 
     def rule(loop: Stmt) -> Stmt | None:
-        if not isinstance(loop, For | While) or not is_collective(loop):
+        if not isinstance(loop, For | While) or not (is_collective(loop) or _reads_what_it_writes(loop)):
             return None
         body = loop.body
         for at in reversed(range(len(body))):
@@ -103,6 +103,12 @@ def _without_continues(launch: Launch) -> Body:
         return None if body is loop.body else attrs.evolve(loop, body=body)
 
     return visit.rewrite(launch.body, rule)
+
+
+def _reads_what_it_writes(loop: Stmt) -> bool:
+    """Whether its threads may pass values to each other."""
+    uses = Footprint.of(loop)
+    return any(root and root.scope in (Scope.SHARED, Scope.GLOBAL) for root in uses.read & uses.written)
 
 
 def _converted(launch: Launch) -> tuple[Body, list[Stmt]]:

@@ -44,6 +44,7 @@ from tilecore.ir import (
     visit,
 )
 from tilecore.ir.dtypes import UINT32
+from tilecore_passes.analysis.agreement import RoleView
 from tilecore_passes.analysis.hazards import Hazards, Use, Uses
 from tilecore_passes.rewriting.branches import split_branch
 
@@ -117,6 +118,8 @@ class _Placer:
         self.has_own_roles = not self.has_producer and _has_waiting_roles(launch.body)
         self.free = free_barriers(launch)
         self.numbers: dict[ThreadGroup, int] = {}
+        self.views: dict[ThreadGroup, RoleView] = {}
+        self.masked: set[Var] = set()  # the names in split branches, which are zero in the threads that pass them by
 
     def run(self) -> Body:
         return self.join(self.pieces(self.launch.body, self.everyone), self.everyone).code
@@ -199,7 +202,9 @@ class _Placer:
         parts = split_branch(branch, uniformity, self.hazards.conflicts.facts)
         if parts == (branch,):
             return (stmt,)
-        self.uniformity = uniformity.with_varying(let.var for let in visit.find(parts, Let))
+        named = [let.var for let in visit.find(parts, Let)]
+        self.masked.update(named)
+        self.uniformity = uniformity.with_varying(named)
         self.hazards.conflicts.uniformity = self.uniformity
         return parts
 
@@ -230,7 +235,7 @@ class _Placer:
                 code: Body = (attrs.evolve(stmt, body=inner.code),)
                 within = _whole(code, _behind(role, self.hazards.all(stmt, group)))
                 return _Piece(code, [*inner.head, *within.head], [*inner.tail, *within.tail])
-            case _ if isinstance(original, If | For | While) and not self.uniformity.diverges(original):
+            case _ if isinstance(original, If | For | While) and self.is_entered(original, group):
                 return self.branches(stmt, group) if isinstance(stmt, If) else self.loop(stmt, group)
         code = (stmt,)
         if self.has_producer:
@@ -239,6 +244,21 @@ class _Placer:
         if isinstance(stmt, If | For | While):
             self.warn_if_unordered(stmt, uses)
         return _whole(code, uses)
+
+    def is_entered(self, stmt: Stmt, group: ThreadGroup) -> bool:
+        """Whether to place barriers within a branch or loop, which all of a group's threads must then take alike.
+
+        A count such as `L[thread // 128]` varies in the block but not in a role. That is looked into only at a hazard.
+        """
+        if not self.uniformity.diverges(stmt):
+            return True
+        if not self.masked.isdisjoint(Footprint.of(stmt).used):
+            return False
+        if not any(self.hazards.within(self.hazards.all(stmt, group))):
+            return False
+        if group not in self.views:
+            self.views[group] = RoleView(self.launch, group)
+        return not self.views[group].diverges(stmt)
 
     def warn_if_unordered(self, stmt: Stmt, uses: Sequence[Use]) -> None:
         """Warn if threads that diverge may pass data to each other, and the program does nothing to order them."""
