@@ -1,4 +1,4 @@
-"""How many bits a product of float32 tiles keeps."""
+"""How many bits a product of tiles keeps."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ from machines import Machine, normal, notes
 
 import tilecore
 import tilecore.language as T
+from tilecore.targets import resolve_target
 
 
 def product(precision, shape=(64, 32, 32), scope="shared", transposed=False):
@@ -51,3 +52,26 @@ def test_tf32_loses_what_the_others_keep_and_only_ieee_leaves_the_tensor_cores()
 def test_an_unknown_precision_is_refused_with_its_line():
     with pytest.raises(tilecore.TileError, match=r"(?s)not 'high'.*precision=precision"):
         product("high")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("without_wgmma", "smallest"), [(False, 13), (True, 23)])
+def test_hopper_drops_small_products_of_8_bit_floats_only_in_wgmma(without_wgmma, smallest):
+    @T.prim_func
+    def main(A: T.Tensor((64, 32), "float32"), B: T.Tensor((32, 32), "float32"), C: T.Tensor((64, 32), "float32")):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 32), "float8_e4m3fn"), T.alloc_shared((32, 32), "float8_e4m3fn")
+            c = T.alloc_fragment((64, 32), "float32")
+            T.copy(A, a)
+            T.copy(B, b)
+            T.gemm(a, b, c, transpose_B=True, clear_accum=True)
+            T.copy(c, C)
+
+    places = np.arange(8, 24)  # how far each row's second product lies below its first, which is 2 ** 16
+    a, b = np.zeros((64, 32), "float32"), np.zeros((32, 32), "float32")
+    a[:, 0], b[:, 0], a[:16, 1], b[:, 1] = 256, 256, 2.0 ** (16 - places), 1
+    gpu = Machine("cuda")
+    if resolve_target("cuda").arch != "sm_90a":
+        pytest.skip("about Hopper")
+    got = gpu.run(main, a, b, out_idx=2, pass_configs={"tl.disable_wgmma": without_wgmma})
+    assert places[got[:16, 0] != 2**16].max() == smallest
