@@ -46,7 +46,7 @@ def _size(body: Body) -> int:
 def _unrolled(loop: Stmt, is_small: bool) -> Stmt | None:
     if not isinstance(loop, For) or loop.kind is not LoopKind.SERIAL or not (count := static(loop.extent)):
         return None
-    uses, most = Footprint.of(loop), min(_MOST_STATEMENTS // _size(loop.body), _MOST_ITERATIONS)
+    uses, most = Footprint.of(loop), min(_MOST_STATEMENTS // (_size(loop.body) or 1), _MOST_ITERATIONS)
     if uses.leaves_control or uses.observable:
         return None
     if count <= most and _divides_by(loop.var, loop.body):
